@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: help demo test lint format bench
+
+help: ## List these commands
+	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
+
+demo: .venv/.demo ## Train, get killed three times, and end with the plain loop's weights
+	$(BIN)/python examples/demo.py
+
+test: lint ## Run the linters and all tests
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/.dev ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev ## Format the code and sort its imports
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/.dev ## Measure pillion beside its peers
+	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit 1; done
+
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml .venv/.pip
+	$(BIN)/pip install --quiet --editable . --group $*
+	touch $@

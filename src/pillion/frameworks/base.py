@@ -1,0 +1,336 @@
+"""What pillion needs from a framework. A new framework implements these and adds a line to `registry.py`."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.errors import StateMismatch
+from pillion.store import dtypes
+from pillion.store.dtypes import Bytes
+from pillion.store.staging import Pin
+
+Thunk = Callable[[], Any]
+"""The second half of a restore: it cannot be refused any more, and returns the restored value."""
+
+Path = tuple[Any, ...]
+Role = Literal["weights", "moments"]
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
+"""Stands for the live counterpart of a saved value that has none."""
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+class Slot(NamedTuple):
+    """Hidden state, typically a random generator's, as plain data that compares with `==`."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+class Pending(ABC):
+    """A number that a device may still be computing."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @abstractmethod
+    def __float__(self) -> float: ...
+
+
+@dataclass(slots=True)
+class ArraySpec:
+    dtype: str
+    shape: tuple[int, ...]
+    traits: dict[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.numpy_dtype(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(slots=True)
+class SavedArray:
+    """An array that has not been read yet. Tied arrays compare equal."""
+
+    spec: ArraySpec
+    framework: str
+    identity: Hashable
+    read_into: Callable[..., None] = field(compare=False)
+    """Takes a NumPy array to fill and, for a region of the saved array, that region's offset."""
+
+    def read(self) -> NDArray[Any]:
+        out = np.empty(self.spec.shape, dtypes.numpy_dtype(self.spec.dtype))
+        self.read_into(out)
+        return out
+
+
+@dataclass(slots=True)
+class SavedObject:
+    kind: str
+    type: str
+    state: Any
+    extras: Any
+
+
+class Context(Protocol):
+    """What adapters see of the run whose state is saved or restored."""
+
+    in_set_up: bool
+    """Whether the script may still be building its objects: the restore comes from `track`."""
+
+    def companion(self, framework: str) -> Any: ...
+
+
+class Planner(Protocol):
+    """Checks saved values against live ones, changing nothing. `keys` extend the path that errors name."""
+
+    @property
+    def context(self) -> Context: ...
+
+    @property
+    def lenient(self) -> bool:
+        """Whether the script builds this part as it first did, so that a difference arose in training."""
+
+    @property
+    def anew(self) -> bool:
+        """Whether the live value is only a pattern, and must be left as it is."""
+
+
+    def plan(self, saved: Any, live: Any, *keys: Any) -> Thunk:
+        """Restore in place where the live value allows it."""
+
+    def plan_anew(self, saved: Any, live: Any, *keys: Any) -> Thunk:
+        """Build new containers and arrays of any shape. The live value only lends its devices and functions."""
+
+    def plan_loosely(self, saved: Any, live: Any, *keys: Any) -> Thunk:
+        """Like `plan`, for state that comes into being during training: nothing about it has to match."""
+
+    def examples(self, saved: SavedObject) -> list[Any]:
+        """Tracked objects of the same type, as a pattern for one that has no live counterpart."""
+
+    def mismatch(self, problem: str, *keys: Any) -> StateMismatch: ...
+
+
+class Adapter(ABC):
+    """Turns one kind of object into plain containers and arrays, and back."""
+
+    kind: ClassVar[str]
+    """Stored in checkpoints. Its first dotted word is the framework."""
+    role: ClassVar[Role | None] = None
+    """Set where a non-finite array means that training is ruined."""
+    in_place: ClassVar[bool] = True
+    """Whether the object has an identity, so that only the script can build it."""
+    may_fail: ClassVar[bool] = False
+    """Whether restoring runs the user's own code, which can refuse after the plan was accepted."""
+    unsettles: ClassVar[tuple[str, ...]] = ()
+    """Kinds of object that building or tracking one of these changes."""
+
+    @abstractmethod
+    def accepts(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def state(self, value: Any, context: Context) -> Any:
+        """What a reader of the checkpoint gets."""
+
+    def extras(self, value: Any, context: Context) -> Any:
+        """What an exact resume needs beyond `state`. It is kept out of the part's own file."""
+        return None
+
+    def opening(self, value: Any, context: Context) -> Any:
+        """The cheap share of `state` that an epoch's head may depend on, or MISSING."""
+        return self.state(value, context)
+
+    def settings(self, value: Any) -> dict[str, Any]:
+        """Hyperparameters that the script chose and a restore overwrites."""
+        return {}
+
+    def counts(self, value: Any) -> dict[str, int]:
+        """A model's total and trainable parameters."""
+        return {}
+
+    @abstractmethod
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk: ...
+
+    def plan_opening(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        return self.plan(saved, live, planner)
+
+
+class Loader(Protocol):
+    """A framework's data loader, driven so that its workers' generators can be saved."""
+
+    workers: Slot
+    persistent: bool
+
+    @property
+    def sampler(self) -> Any:
+        """Yields the indices of each batch. None for a stream, which has to be replayed."""
+
+    @property
+    def window(self) -> int:
+        """How many batches are fetched ahead."""
+
+    @property
+    def caveat(self) -> str | None:
+        """Why a resume from the present state cannot be exact."""
+
+
+    def start(self, indices: Callable[[], Iterator[Any]] | None, done: int | None) -> Iterator[Any]:
+        """Begin a pass. With `done`, continue one after that many batches, and draw from no generator."""
+
+    def stop(self) -> None:
+        """End the pass, finished or not."""
+
+
+class Gradient(NamedTuple):
+    name: str
+    array: Any
+    """None where a parameter that should have a gradient has none."""
+    scale: float = 1.0
+    """The loss scale that it still carries."""
+
+
+class Companion:
+    """A framework's share of one run: hooks on the tracked objects, and whatever must be undone at the end."""
+
+    def watch(self, objects: Mapping[Path, Any]) -> None:
+        """Called with all tracked objects that have an adapter, whenever they change."""
+
+    def updates(self) -> dict[str, int]:
+        """Real updates by each tracked optimizer. Only the differences between two readings mean something."""
+        return {}
+
+    def loss_scale(self) -> float | None:
+        """Not None while a loss scaler is tracked, under which overflowing gradients are routine."""
+        return None
+
+    def loader(self, data: Any) -> Loader | None:
+        return None
+
+    def gradients(self, of: Any) -> list[Gradient] | None:
+        """Those of the tracked optimizers when `of` is None. None when `of` is not this framework's business."""
+        return None
+
+    def skip_update(self, of: Any) -> None:
+        """`run.check` is about to return False."""
+
+    def end_step(self) -> None:
+        """Called at least after each step with a skipped update."""
+
+    def expect_worker_deaths(self) -> None:
+        """A signal has arrived, and may have hit loader workers too."""
+
+    def close(self) -> None:
+        pass
+
+
+class Framework(ABC):
+    name: ClassVar[str]
+    adapters: Sequence[Adapter] = ()
+    mutable: ClassVar[bool] = True
+    """Whether arrays are restored in place, and so whether sharing one matters."""
+
+    @abstractmethod
+    def is_array(self, value: Any) -> bool: ...
+
+    def is_plain_array(self, array: Any) -> bool:
+        """False for an array with more to it than its bytes, which an adapter then handles."""
+        return True
+
+    @abstractmethod
+    def describe(self, array: Any) -> ArraySpec:
+        """Raises `Untrackable`, with the reason alone, for an array that cannot be saved."""
+
+    @abstractmethod
+    def identity(self, array: Any) -> Hashable:
+        """Equal for arrays that are the same view of the same memory."""
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """Possibly a view: use it at once and drop it."""
+
+    @abstractmethod
+    def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
+        """A new array, placed where `like` is."""
+
+    def overwrite(self, saved: SavedArray, live: Any) -> Any:
+        """Restore into an array of the same shape and dtype, in place if possible."""
+        return self.build(saved, live)
+
+    def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
+        """Copy each array's bytes, in C order. This is all that a save blocks the loop for."""
+        for array, target in zip(arrays, targets, strict=True):
+            source = self.to_numpy(array)
+            np.copyto(target.view(source.dtype).reshape(source.shape), source)
+
+    def pin(self, arrays: Sequence[Any]) -> Pin | None:
+        """How to page-lock staging memory, if these arrays are on a device that profits from it."""
+        return None
+
+    def number(self, array: Any) -> float | Pending:
+        """The value of a one-element array, without waiting for a device."""
+        return float(self.to_numpy(array).reshape(()))
+
+    def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
+        """About `count` elements spread over the array; deferred where reading would wait for a device."""
+        values = self.to_numpy(array)
+        return values.flat[:: spread(values.size, count)].tobytes()
+
+    def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
+        """Each array's norm. It is finite whenever all of the array is."""
+        return np.array([careful_norm(self.to_numpy(array), order) for array in arrays], np.float64)
+
+    def generator(self, value: Any) -> Slot | None:
+        """The state of `value`, if it is one of this framework's random generators."""
+        return None
+
+    def global_generators(self, *, devices: bool) -> dict[str, Slot]:
+        """Keyed by names that start with the framework's."""
+        return {}
+
+    def is_global_generator(self, value: Any) -> bool:
+        return False
+
+    def set_global_generator(self, name: str, state: Any) -> None:
+        self.global_generators(devices=True)[name].set(state)
+
+    def setting(self, path: Path, array: Any) -> float | None:
+        """The value of an array that is a hyperparameter by its place in a tree."""
+        return None
+
+    def companion(self) -> Companion:
+        return Companion()
+
+    def devices(self) -> dict[str, Any]:
+        """For the record of an attempt's environment. Must not initialise a device."""
+        return {}
+
+    def killed_worker(self, error: BaseException) -> bool:
+        """Whether the error only reports a loader worker's death."""
+        return False
+
+
+def spread(size: int, count: int) -> int:
+    """A stride that visits about `count` of `size` elements. Odd, so that it does not stay in one image column."""
+    return (size // count) | 1
+
+
+def careful_norm(values: NDArray[Any], order: float) -> float:
+    """Scaled by the largest magnitude, so that finite values cannot overflow."""
+    magnitudes = np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)).reshape(-1)
+    largest = float(magnitudes.max(initial=0.0))
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float(np.linalg.norm(magnitudes / largest, order))

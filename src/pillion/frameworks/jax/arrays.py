@@ -1,0 +1,95 @@
+"""JAX arrays with all that `jit` keys its cache on: dtype, weak type, key implementation and sharding."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from pillion.errors import Untrackable
+from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.store import dtypes
+
+
+def is_key(array: jax.Array) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def raw(array: jax.Array) -> jax.Array:
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def describe(array: jax.Array) -> ArraySpec:
+    if isinstance(array, jax.core.Tracer):
+        raise Untrackable("is a tracer. Call pillion outside jit, on what the jitted function returns")
+    if array.is_deleted():
+        raise Untrackable("was donated to a jitted function. Assign that function's result to the run's namespace")
+    traits: dict[str, Any] = {}
+    if is_key(array):
+        traits["key_impl"] = str(jax.random.key_impl(array))
+    elif array.weak_type:
+        traits["weak_type"] = True
+    if array.committed:
+        traits["sharding"] = _describe_sharding(array.sharding)
+    data = raw(array)
+    if data.dtype.name not in dtypes.KNOWN:
+        raise Untrackable(f"is an array of {data.dtype}. Track numeric arrays")
+    return ArraySpec(data.dtype.name, data.shape, traits)
+
+
+def build(saved: SavedArray, like: Any) -> Any:
+    values, traits = saved.read(), saved.spec.traits
+    if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
+        return values  # with x64 off, JAX would narrow it without a word
+    sharding = _sharding(traits.get("sharding"), like)
+    if "key_impl" in traits:
+        array = jax.random.wrap_key_data(jnp.array(values), impl=traits["key_impl"])
+    elif traits.get("weak_type"):
+        # Only a Python scalar makes a weak array, and writing into one keeps it weak.
+        array = jnp.full(values.shape, np.zeros((), values.dtype).item()).at[...].set(values)
+    elif sharding is not None:
+        return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+    else:
+        array = jnp.array(values)  # a copy that JAX owns and can donate
+    return array if sharding is None else jax.device_put(array, sharding)
+
+
+def _describe_sharding(sharding: Sharding) -> dict[str, Any]:
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        spec = [list(axes) if isinstance(axes, tuple) else axes for axes in sharding.spec]
+        return {"mesh": _describe_mesh(sharding.mesh), "spec": spec, "memory": sharding.memory_kind}
+    devices: list[Any] = list(sharding.device_set)
+    return {"device": devices[0].id} if len(devices) == 1 else {}
+
+
+def _describe_mesh(mesh: Mesh) -> dict[str, Any]:
+    devices = [device.id for device in mesh.devices.flat]
+    in_order = devices == list(range(len(devices)))
+    return {
+        "axes": [
+            [name, size, kind.name] for (name, size), kind in zip(mesh.shape.items(), mesh.axis_types, strict=True)
+        ],
+        "devices": None if in_order else devices,
+    }
+
+
+def _sharding(saved: dict[str, Any] | None, like: Any) -> Sharding | None:
+    """The saved one, since a step's outputs can lie otherwise than the initial state; the script's if it has moved."""
+    live = like.sharding if isinstance(like, jax.Array) and not like.is_deleted() and like.committed else None
+    if saved is None:
+        return live
+    devices = {device.id: device for device in jax.devices()}
+    if "mesh" not in saved:
+        return live or (SingleDeviceSharding(devices[saved["device"]]) if saved.get("device") in devices else None)
+    names, sizes, kinds = zip(*saved["mesh"]["axes"], strict=True) if saved["mesh"]["axes"] else ((), (), ())
+    wanted = saved["mesh"]["devices"] or range(int(np.prod(sizes)))
+    if not devices.keys() >= set(wanted):
+        return live
+    grid = np.array([devices[number] for number in wanted]).reshape(sizes)
+    mesh = Mesh(grid, names, axis_types=tuple(AxisType[kind] for kind in kinds))
+    if live is not None and not (isinstance(live, NamedSharding) and live.mesh == mesh):
+        return live
+    spec = PartitionSpec(*(tuple(axes) if isinstance(axes, list) else axes for axes in saved["spec"]))
+    known = {memory.kind for memory in jax.local_devices()[0].addressable_memories()}
+    return NamedSharding(mesh, spec, memory_kind=saved["memory"] if saved["memory"] in known else None)

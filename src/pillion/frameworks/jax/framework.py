@@ -1,0 +1,101 @@
+"""JAX behind the framework protocol."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.frameworks.base import MISSING, ArraySpec, Framework, Path, Pending, SavedArray, careful_norm, spread
+from pillion.frameworks.jax import arrays
+from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
+from pillion.store.dtypes import Bytes
+
+
+class Jax(Framework):
+    name = "jax"
+    mutable = False
+    adapters = (NnxAdapter(), NnxVariableAdapter(), PytreeAdapter())
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def describe(self, array: Any) -> ArraySpec:
+        return arrays.describe(array)
+
+    def identity(self, array: Any) -> Hashable:
+        return id(array)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(arrays.raw(array))
+
+    def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
+        return arrays.build(saved, like)
+
+    def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
+        # Immutable is not enough to skip the copy: the next step may donate these buffers.
+        for array in arrays:
+            array.copy_to_host_async()
+        super().copy_out(arrays, targets)
+
+    def number(self, array: Any) -> float | Pending:
+        return float(array.item()) if array.is_ready() else _PendingScalar(array)
+
+    def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
+        array = arrays.raw(array)
+        if not array.is_fully_addressable:
+            array = array.addressable_data(0)
+        if array.is_ready() and next(iter(array.devices())).platform == "cpu":
+            return super().sample(array, count)
+        values = _every(array, spread(array.size, count))
+        return lambda: np.asarray(values).tobytes()
+
+    def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
+        try:
+            found = np.array(_norms(list(arrays), order), np.float64)
+        except ValueError:  # they lie on different devices
+            found = np.array([_norms([array], order)[0] for array in arrays], np.float64)
+        for index in np.flatnonzero(np.isinf(found)).tolist():  # the squares of finite values can overflow
+            found[index] = careful_norm(self.to_numpy(arrays[index]), order)
+        return found
+
+    def setting(self, path: Path, array: Any) -> float | None:
+        """What `optax.inject_hyperparams` keeps in the optimizer's state."""
+        return float(array) if path[-2:-1] == ("hyperparams",) and array.ndim == 0 else None
+
+    def devices(self) -> dict[str, Any]:
+        # Asking for devices would start the backend, and `jax.distributed.initialize` has to come before that.
+        if not getattr(jax._src.xla_bridge, "backends_are_initialized", bool)():
+            return {}
+        devices = jax.local_devices()
+        return {"devices": [device.device_kind for device in devices], "platform": devices[0].client.platform_version}
+
+
+class _PendingScalar(Pending):
+    __slots__ = ("_array",)
+
+    def __init__(self, array: jax.Array) -> None:
+        self._array = _copy(array)  # the next step may donate the original
+
+    def ready(self) -> bool:
+        return bool(self._array.is_ready())
+
+    def __float__(self) -> float:
+        return float(self._array.item())
+
+
+_copy = jax.jit(jnp.copy)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _every(array: jax.Array, stride: int) -> jax.Array:
+    return array.reshape(-1)[::stride]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _norms(arrays: list[jax.Array], order: float) -> jax.Array:
+    widened = (array.astype(jnp.promote_types(array.dtype, jnp.float32)) for array in arrays)
+    return jnp.stack([jnp.linalg.norm(array.reshape(-1), order) if array.size else 0.0 for array in widened])

@@ -1,0 +1,122 @@
+"""Registered pytrees, which are rebuilt, and Flax NNX objects, which are restored in place."""
+
+import sys
+from typing import Any
+
+import jax
+
+from pillion.errors import listing
+from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk, dotted
+
+_MODE_FLAGS = ("deterministic", "use_running_average")
+
+
+class PytreeAdapter(Adapter):
+    """Static fields are not state: they come from the live object."""
+
+    kind = "jax.pytree"
+    in_place = False
+
+    def accepts(self, value: Any) -> bool:
+        return not jax.tree_util.all_leaves([value])
+
+    def state(self, value: Any, context: Context) -> Any:
+        return _children(value)[0]
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        plan = planner.plan
+        if not self.accepts(live) or type(live).__qualname__ != saved.type.rpartition(":")[2]:
+            patterns = {jax.tree.structure(example): example for example in planner.examples(saved)}
+            if len(patterns) != 1:
+                raise planner.mismatch(
+                    f"was saved as a {saved.type}, which only the script can build. Track an initial value of that type"
+                )
+            (live,), plan = patterns.values(), planner.plan_anew
+        children, structure = _children(live)
+        if children.keys() != saved.state.keys():
+            raise planner.mismatch(f"has the fields {listing(children)}, and was saved with {listing(saved.state)}")
+        restored = [plan(saved.state[key], child, key) for key, child in children.items()]
+        return lambda: structure.unflatten([child() for child in restored])
+
+
+def _children(node: Any) -> tuple[dict[Any, Any], Any]:
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+    named = {_name(path[0]): child for path, child in pairs}
+    return named if len(named) == len(pairs) else dict(enumerate(child for _, child in pairs)), structure
+
+
+def _name(key: Any) -> Any:
+    name = next((getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field)), key)
+    return name if isinstance(name, str | int) else str(name)
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+class NnxAdapter(Adapter):
+    kind = "jax.nnx"
+
+    def accepts(self, value: Any) -> bool:
+        return bool(_nnx()) and isinstance(value, getattr(_nnx(), "Pytree", None) or _nnx().Object)
+
+    def state(self, value: Any, context: Context) -> Any:
+        return _nnx().to_pure_dict(_nnx().state(value))
+
+    def extras(self, value: Any, context: Context) -> Any:
+        return {name: getattr(node, flag) for name, (node, flag) in _mode_flags(value).items()}
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        nnx = _nnx()
+        state = nnx.state(live)
+        before, wanted = _flat(nnx.to_pure_dict(state)), _flat(saved.state)
+        if differing := before.keys() ^ wanted.keys():  # `nnx.update` would accept anything
+            raise planner.mismatch(f"has other variables than were saved ({listing(sorted(map(dotted, differing)))})")
+        values = planner.plan(saved.state, nnx.to_pure_dict(state))
+
+        def restore() -> Any:
+            nnx.replace_by_pure_dict(state, values())
+            nnx.update(live, state)
+            for name, (node, flag) in _mode_flags(live).items():
+                setattr(node, flag, (saved.extras or {}).get(name, getattr(node, flag)))
+            return live
+
+        return restore
+
+
+class NnxVariableAdapter(Adapter):
+    kind = "jax.variable"
+
+    def accepts(self, value: Any) -> bool:
+        return bool(_nnx()) and isinstance(value, _nnx().Variable)
+
+    def state(self, value: Any, context: Context) -> Any:
+        return value.get_raw_value()
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        value = planner.plan(saved.state, live.get_raw_value())
+        if planner.anew:
+            live = live.copy()
+
+        def restore() -> Any:
+            live.set_raw_value(value())
+            return live
+
+        return restore
+
+
+def _flat(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    if not isinstance(tree, dict):
+        return {path: tree}
+    return {inner: leaf for key, child in tree.items() for inner, leaf in _flat(child, (*path, key)).items()}
+
+
+def _mode_flags(root: Any) -> dict[str, tuple[Any, str]]:
+    """What `train()` and `eval()` set. `nnx.state` leaves it out."""
+    return {
+        dotted((*path, flag)): (node, flag)
+        for path, node in _nnx().iter_graph(root)
+        if isinstance(node, _nnx().Module)
+        for flag in _MODE_FLAGS
+        if isinstance(getattr(node, flag, None), bool)
+    }

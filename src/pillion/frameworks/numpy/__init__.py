@@ -1,0 +1,94 @@
+"""NumPy arrays and generators, and Python's `random`. Always active."""
+
+import random
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.errors import Untrackable
+from pillion.frameworks.base import MISSING, ArraySpec, Framework, SavedArray, Slot, spread
+from pillion.store import dtypes
+
+
+class NumPy(Framework):
+    name = "numpy"
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray | np.generic)
+
+    def describe(self, array: Any) -> ArraySpec:
+        if array.dtype.name not in dtypes.KNOWN:
+            raise Untrackable(f"is an array of {array.dtype}. Track numeric arrays, or a list")
+        if type(array).__name__ == "MaskedArray":
+            raise Untrackable("is a masked array. Track its data and its mask as two arrays")
+        traits: dict[str, Any] = {"scalar": True} if isinstance(array, np.generic) else {}
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            traits["order"] = "F"
+        return ArraySpec(array.dtype.name, array.shape, traits)
+
+    def identity(self, array: Any) -> Hashable:
+        return id(array)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array, array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else None)
+
+    def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
+        array = saved.read()
+        if saved.spec.traits.get("scalar"):
+            return array[()]
+        return np.asfortranarray(array) if saved.spec.traits.get("order") == "F" else array
+
+    def overwrite(self, saved: SavedArray, live: Any) -> Any:
+        if isinstance(live, np.generic) or saved.spec.traits.get("scalar") or not live.flags.writeable:
+            return self.build(saved)
+        if live.flags.c_contiguous and live.dtype.isnative:
+            saved.read_into(np.asarray(live))
+        else:
+            live[...] = saved.read()
+        return live
+
+    def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
+        values = np.asarray(array).flat[:: spread(array.size, count)]
+        if values.dtype.hasobject:  # its bytes are addresses
+            return ascii([value for value in values if isinstance(value, str | int | float)]).encode()
+        return values.tobytes()
+
+    def generator(self, value: Any) -> Slot | None:
+        if isinstance(value, random.Random):
+            return None if isinstance(value, random.SystemRandom) else Slot(value.getstate, value.setstate)
+        if isinstance(value, np.random.RandomState):
+            return _slot(lambda: value.get_state(legacy=False), value.set_state)
+        bits = value.bit_generator if isinstance(value, np.random.Generator) else value
+        if isinstance(bits, np.random.BitGenerator):
+            return _slot(lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return None
+
+    def is_global_generator(self, value: Any) -> bool:
+        return any(value is getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
+
+    def global_generators(self, *, devices: bool) -> dict[str, Slot]:
+        return {
+            "numpy": _slot(lambda: np.random.get_state(legacy=False), np.random.set_state),
+            "numpy.python": Slot(random.getstate, random.setstate),
+        }
+
+
+def _slot(get: Callable[[], Any], put: Callable[[Any], None]) -> Slot:
+    return Slot(lambda: _comparable(get()), lambda state: put(_with_arrays(state)))
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _comparable(value) for key, value in state.items()}
+    return (state.dtype.str, state.tobytes()) if isinstance(state, np.ndarray) else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_arrays(value) for key, value in state.items()}
+    return np.frombuffer(state[1], state[0]) if isinstance(state, tuple) else state
+
+
+FRAMEWORK = NumPy()

@@ -1,0 +1,5 @@
+"""PyTorch."""
+
+from pillion.frameworks.torch.framework import Torch
+
+FRAMEWORK = Torch()

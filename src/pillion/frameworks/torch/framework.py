@@ -1,0 +1,136 @@
+"""PyTorch behind the framework protocol."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pillion.frameworks.base import MISSING, ArraySpec, Companion, Framework, Pending, SavedArray, Slot, spread
+from pillion.frameworks.torch import cuda, norms, tensors
+from pillion.frameworks.torch.companion import TorchCompanion
+from pillion.frameworks.torch.loader import LoaderAdapter
+from pillion.frameworks.torch.modules import ModuleAdapter
+from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
+from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
+from pillion.store.dtypes import Bytes
+from pillion.store.staging import Pin
+
+
+class Torch(Framework):
+    name = "torch"
+    adapters = (
+        SparseAdapter(),
+        LeafAdapter(),
+        ModuleAdapter(),
+        OptimizerAdapter(),
+        SchedulerAdapter(),
+        ScalerAdapter(),
+        LoaderAdapter(),
+        ConstantAdapter(),
+    )
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def describe(self, array: Any) -> ArraySpec:
+        return tensors.describe(array)
+
+    def is_plain_array(self, array: Any) -> bool:
+        return array.layout is torch.strided and not (array.requires_grad and array.is_leaf)
+
+    def identity(self, array: Any) -> Hashable:
+        return tensors.identity(array)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return tensors.to_numpy(array)
+
+    def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
+        return tensors.build(saved, like)
+
+    def overwrite(self, saved: SavedArray, live: Any) -> Any:
+        return tensors.overwrite(saved, live)
+
+    def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
+        tensors.copy_out(arrays, targets)
+
+    def pin(self, arrays: Sequence[Any]) -> Pin | None:
+        device = next((array.device for array in arrays if array.is_cuda), None)
+        return functools.partial(cuda.pin, device) if device else None
+
+    def number(self, array: Any) -> float | Pending:
+        if array.is_cuda:
+            return cuda.PendingScalar(array)
+        return float(array.item()) if array.is_cpu else _Deferred(array.detach().clone())
+
+    def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
+        if array.layout is not torch.strided or array.is_nested or array.is_meta or array.is_quantized:
+            return b""
+        if array.is_cpu:
+            return super().sample(array, count)
+        values = array.detach().reshape(-1)[:: spread(array.numel(), count)].clone()
+        return lambda: tensors.to_numpy(values).tobytes()
+
+    def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
+        return norms.norms(arrays, order)
+
+    def generator(self, value: Any) -> Slot | None:
+        return _slot(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
+
+    def global_generators(self, *, devices: bool) -> dict[str, Slot]:
+        slots = {"torch": _slot(torch.default_generator.get_state, torch.default_generator.set_state)}
+        if devices and torch.cuda.is_initialized():
+            for index, generator in enumerate(torch.cuda.default_generators):
+                slots[f"torch.cuda.{index}"] = _slot(generator.get_state, generator.set_state)
+        if devices and torch.backends.mps.is_available():
+            slots["torch.mps"] = _slot(torch.mps.get_rng_state, torch.mps.set_rng_state)
+        return slots
+
+    def is_global_generator(self, value: Any) -> bool:
+        return value is torch.default_generator
+
+    def set_global_generator(self, name: str, state: Any) -> None:
+        if name.startswith("torch.cuda") and torch.cuda.is_available():
+            torch.cuda.init()
+        if slot := self.global_generators(devices=True).get(name):
+            slot.set(state)
+
+    def companion(self) -> Companion:
+        return TorchCompanion()
+
+    def devices(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"threads": torch.get_num_threads(), "cuda": torch.version.cuda}
+        with contextlib.suppress(AttributeError):
+            found["cpu_capability"] = torch.backends.cpu.get_cpu_capability()
+        if torch.cuda.is_initialized():
+            found["cudnn"] = torch.backends.cudnn.version()
+            found["gpus"] = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        return found
+
+    def killed_worker(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError) and "DataLoader worker (pid" in str(error)
+
+
+class _Deferred(Pending):
+    """A number on a device that cannot be asked whether it is done."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor: torch.Tensor | float = tensor
+
+    def ready(self) -> bool:
+        return isinstance(self._tensor, float)
+
+    def __float__(self) -> float:
+        self._tensor = float(self._tensor)
+        return self._tensor
+
+
+def _slot(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], Any]) -> Slot:
+    return Slot(
+        lambda: get().numpy().tobytes(), lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    )

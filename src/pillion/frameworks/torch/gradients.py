@@ -1,0 +1,46 @@
+"""Which gradients are state: those written since their optimizer last stepped."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from pillion.frameworks.base import Planner, Thunk
+
+_SPENT_AT = "_pillion_spent_at"
+
+
+def mark_spent(parameters: Iterable[torch.Tensor]) -> None:
+    # The mark lives and dies with the gradient, so nothing here keeps its memory alive.
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            setattr(gradient, _SPENT_AT, gradient._version)
+
+
+def training_state(parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Of a spent gradient only its presence is kept: an optimizer treats None and zeros differently."""
+    present = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+    spent = {name for name, gradient in present.items() if getattr(gradient, _SPENT_AT, None) == gradient._version}
+    return {
+        "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+        "gradients": {name: gradient.detach() for name, gradient in present.items() if name not in spent},
+        "spent": sorted(name for name in spent if not present[name].is_sparse),
+    }
+
+
+def plan_training_state(saved: Mapping[str, Any], parameters: Mapping[str, torch.Tensor], planner: Planner) -> Thunk:
+    frozen, spent = set(saved["frozen"]), set(saved["spent"])
+    gradients = planner.plan_anew(saved["gradients"], dict(parameters), "grad")
+
+    def restore() -> None:
+        written = gradients()
+        for name, parameter in parameters.items():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad = name not in frozen
+            if name in spent:
+                parameter.grad = torch.zeros_like(parameter)
+                mark_spent([parameter])
+            else:
+                parameter.grad = written[name].to(parameter.device) if name in written else None
+
+    return restore

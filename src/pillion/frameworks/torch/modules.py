@@ -1,0 +1,205 @@
+"""Modules: their state dict under plain names, with the modes, gradients and buffers that it leaves out."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from pillion.errors import listing
+from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedArray, SavedObject, Thunk
+from pillion.frameworks.selection import Trainable
+from pillion.frameworks.torch import gradients, tensors
+from pillion.frameworks.torch.values import adopt
+from pillion.store import dtypes
+
+
+def unwrap(value: Any) -> nn.Module | None:
+    module = value.model if isinstance(value, Trainable) else value
+    return module if isinstance(module, nn.Module) else None
+
+
+def plain_names(module: nn.Module) -> Callable[[str], str]:
+    """A function that takes `module.` and `_orig_mod.` out of a name, where a wrapper put them."""
+    wrapped = []
+    for name, child in module.named_modules(remove_duplicate=False):
+        parallel = isinstance(child, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        inner = "module" if parallel else "_orig_mod"
+        if inner in child._modules:
+            wrapped.append((f"{name}." if name else "", f"{inner}."))
+
+    def plain(name: str) -> str:
+        for prefix, inner in reversed(wrapped):
+            if name.startswith(prefix + inner):
+                name = prefix + name[len(prefix) + len(inner) :]
+        return name
+
+    return plain
+
+
+def named_parameters(module: nn.Module, *, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
+    plain = plain_names(module)
+    return {plain(name): value for name, value in module.named_parameters(remove_duplicate=remove_duplicate)}
+
+
+class ModuleAdapter(Adapter):
+    kind = "torch.module"
+    role = "weights"
+    unsettles = ("torch.optimizer",)  # it gives the optimizer's parameters their names
+
+    def accepts(self, value: Any) -> bool:
+        return unwrap(value) is not None
+
+    def state(self, value: Any, context: Context) -> Any:
+        view = _View(value)
+        left_out = {*view.fingerprints, *view.lazy}
+        return {name: _detached(item) for name, item in view.entries.items() if name not in left_out}
+
+    def extras(self, value: Any, context: Context) -> Any:
+        view = _View(value)
+        return {
+            "evaluating": [name for name, module in view.modules.items() if not module.training],
+            "buffers": {name: _detached(buffer) for name, buffer in view.unlisted_buffers().items()},
+            "fingerprints": view.fingerprints,
+            "lazy": view.lazy,
+            **gradients.training_state(view.parameters),
+        }
+
+    def opening(self, value: Any, context: Context) -> Any:
+        return MISSING
+
+    def counts(self, value: Any) -> dict[str, int]:
+        sized = [each for each in _View(value).parameters.values() if not nn.parameter.is_lazy(each)]
+        return {
+            "total": sum(each.numel() for each in sized),
+            "trainable": sum(each.numel() for each in sized if each.requires_grad),
+        }
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        view, extras = _View(live), saved.extras
+        view.check_names({*saved.state, *extras["fingerprints"], *extras["lazy"]}, planner)
+        view.check_frozen(extras["fingerprints"], planner)
+        entries = {name: view.plan_entry(name, item, planner) for name, item in saved.state.items()}
+        buffers = planner.plan_loosely(extras["buffers"], view.unlisted_buffers())
+        training = gradients.plan_training_state(extras, view.parameters, planner)
+
+        def restore() -> Any:
+            view.load({name: entry() for name, entry in entries.items()})
+            for name, buffer in buffers().items():
+                view.set_buffer(name, buffer)
+            evaluating = set(extras["evaluating"])
+            for name, module in view.children:
+                module.training = name not in evaluating
+            training()
+            if isinstance(live, Trainable):
+                live.saved.update(saved.state)
+            return live
+
+        return restore
+
+
+class _View:
+    """One look at a module, under plain names."""
+
+    def __init__(self, value: Any) -> None:
+        module = unwrap(value)
+        assert module is not None
+        self.module, self.plain = module, plain_names(module)
+        self.raw = module.state_dict(keep_vars=True)
+        self.entries = {self.plain(name): item for name, item in self.raw.items()}
+        self.parameters = {self.plain(name): item for name, item in module.named_parameters()}
+        # A wrapper and what it wraps share a plain name; in `modules` the inner one wins.
+        self.children = [(self.plain(f"{name}." if name else "")[:-1], child) for name, child in module.named_modules()]
+        self.modules = dict(self.children)
+        self.lazy = [name for name, item in self.entries.items() if nn.parameter.is_lazy(item)]
+        self._tied_to: dict[Hashable, Hashable] = {}
+        self.fingerprints = self._fingerprint_frozen(value) if isinstance(value, Trainable) else {}
+
+    def unlisted_buffers(self) -> dict[str, torch.Tensor]:
+        listed = {id(item) for item in self.raw.values()}
+        return {
+            self.plain(name): buffer
+            for name, buffer in self.module.named_buffers()
+            if id(buffer) not in listed and name not in self.raw and not buffer.is_meta
+        }
+
+    def check_names(self, saved: set[str], planner: Planner) -> None:
+        unexpected = [name for name in sorted(saved - self.entries.keys()) if self._buffer_owner(name) is None]
+        missing = [name for name in self.entries if name not in saved]
+        if unexpected or missing:
+            raise planner.mismatch(
+                f"has other entries than were saved (only in the checkpoint: {listing(unexpected, 4)}; "
+                f"only in the script: {listing(missing, 4)})"
+            )
+
+    def check_frozen(self, saved: dict[str, str], planner: Planner) -> None:
+        for name, expected in saved.items():
+            if (self.fingerprints.get(name) or _fingerprint(self.entries[name])) != expected:
+                raise planner.mismatch("is frozen and was not saved, and the script now loads other values", name)
+
+    def plan_entry(self, name: str, saved: Any, planner: Planner) -> Thunk:
+        live = self.entries.get(name, MISSING)
+        if not isinstance(live, torch.Tensor) or name in self.lazy or not isinstance(saved, SavedArray):
+            return planner.plan_anew(saved, MISSING if name in self.lazy else live, name)
+        if self._tied_to.setdefault(tensors.identity(live), saved.identity) != saved.identity:
+            raise planner.mismatch("is tied to another tensor now, and was not when it was saved", name)
+        return planner.plan(saved, live.detach(), name)
+
+    def load(self, restored: dict[str, Any]) -> None:
+        """Most tensors are in place already. `load_state_dict` still runs, for the module's hooks and extra state."""
+        for name, item in restored.items():
+            live = self.entries.get(name)
+            if name not in self.entries:
+                self.set_buffer(name, item)
+            elif name not in self.lazy and _is_reshaped(live, item):
+                adopt(self.entries[name], item)
+        current = self.module.state_dict(keep_vars=True)
+        loaded = OrderedDict((name, restored[plain]) for name in current if (plain := self.plain(name)) in restored)
+        loaded._metadata = copy.copy(getattr(current, "_metadata", None))  # type: ignore[attr-defined]
+        options = {} if loaded.keys() == current.keys() else {"strict": False}  # an override may not take `strict`
+        self.module.load_state_dict(loaded, **options)
+
+    def set_buffer(self, name: str, buffer: torch.Tensor) -> None:
+        if (owner := self._buffer_owner(name)) is not None:
+            owner._buffers[name.rpartition(".")[2]] = buffer
+
+    def _buffer_owner(self, name: str) -> nn.Module | None:
+        prefix, _, last = name.rpartition(".")
+        owner = self.modules.get(prefix)
+        return owner if owner is not None and last in owner._buffers else None
+
+    def _fingerprint_frozen(self, selection: Trainable) -> dict[str, str]:
+        """A parameter that ever trained or was written to stays in the saved set."""
+        for name, item in self.entries.items():
+            if name in selection.saved or name in self.lazy or not isinstance(item, nn.Parameter):
+                continue
+            version, fingerprint = selection.frozen.get(name, (None, None))
+            if item.requires_grad:
+                selection.saved.add(name)
+            elif version != (now := (item._version, item.dtype, id(item))):
+                selection.frozen[name] = now, _fingerprint(item)
+                if fingerprint not in (None, selection.frozen[name][1]):
+                    selection.saved.add(name)
+        return {name: mark for name, (_, mark) in selection.frozen.items() if name not in selection.saved}
+
+
+def _is_reshaped(live: Any, item: Any) -> bool:
+    both = isinstance(live, torch.Tensor) and isinstance(item, torch.Tensor)
+    return both and (live.shape, live.dtype) != (item.shape, item.dtype)
+
+
+def _detached(item: Any) -> Any:
+    return item.detach() if isinstance(item, torch.Tensor) else item
+
+
+def _fingerprint(tensor: torch.Tensor) -> str:
+    digest = xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    if hasattr(tensor, "__tensor_flatten__"):  # quantised weights wrap plain tensors
+        for name in tensor.__tensor_flatten__()[0]:
+            digest.update(_fingerprint(getattr(tensor, name)).encode())
+    else:
+        digest.update(dtypes.as_bytes(tensors.to_numpy(tensor)).data)
+    return digest.hexdigest()

@@ -1,0 +1,102 @@
+"""Tensors that are more than their bytes, and torch's small constants."""
+
+from typing import Any
+
+import torch
+
+from pillion.errors import Untrackable
+from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.torch import gradients
+
+
+class LeafAdapter(Adapter):
+    """A tensor that trains outside any module."""
+
+    kind = "torch.leaf"
+    role = "weights"
+    in_place = False
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def state(self, value: torch.Tensor, context: Context) -> Any:
+        return value.detach()
+
+    def extras(self, value: torch.Tensor, context: Context) -> Any:
+        return {"parameter": isinstance(value, torch.nn.Parameter), **gradients.training_state({"": value})}
+
+    def opening(self, value: Any, context: Context) -> Any:
+        return MISSING
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        if not (isinstance(live, torch.Tensor) and live.is_leaf):
+            live = planner.plan_anew(saved.state, live)()
+            live = torch.nn.Parameter(live) if saved.extras["parameter"] else live
+        values = planner.plan(saved.state, live.detach())
+        training = gradients.plan_training_state(saved.extras, {"": live}, planner)
+
+        def restore() -> torch.Tensor:
+            adopt(live, values())
+            training()
+            return live
+
+        return restore
+
+
+def adopt(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give a tensor that others refer to new values, which may have another shape or dtype."""
+    if tensor.layout is not torch.strided:
+        tensor.detach().copy_(values)
+    elif (tensor.data_ptr(), tensor.shape, tensor.dtype) != (values.data_ptr(), values.shape, values.dtype):
+        tensor.data = values.to(tensor.device)
+
+
+class SparseAdapter(Adapter):
+    kind = "torch.sparse"
+    in_place = False
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.layout is not torch.strided
+
+    def state(self, value: torch.Tensor, context: Context) -> Any:
+        value = value.detach()
+        if value.layout is torch.sparse_coo:  # coalescing would change the order of later sums
+            arrays = {"indices": value._indices(), "values": value._values(), "coalesced": value.is_coalesced()}
+        elif value.layout is torch.sparse_csr:
+            arrays = {"rows": value.crow_indices(), "columns": value.col_indices(), "values": value.values()}
+        else:
+            raise Untrackable(f"has the layout {value.layout}. Track a dense, COO or CSR tensor")
+        return {"size": list(value.shape), **arrays}
+
+    def opening(self, value: Any, context: Context) -> Any:
+        return MISSING
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        state = planner.plan_anew(saved.state, MISSING)
+
+        def restore() -> torch.Tensor:
+            parts = state()
+            if "indices" in parts:
+                arguments, coalesced = (parts["indices"], parts["values"], parts["size"]), parts["coalesced"]
+                return torch.sparse_coo_tensor(*arguments, is_coalesced=coalesced, check_invariants=True)
+            return torch.sparse_csr_tensor(
+                parts["rows"], parts["columns"], parts["values"], parts["size"], check_invariants=True
+            )
+
+        return restore
+
+
+class ConstantAdapter(Adapter):
+    kind = "torch.constant"
+    in_place = False
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, torch.dtype | torch.device)
+
+    def state(self, value: Any, context: Context) -> Any:
+        return str(value)
+
+    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        dtype = vars(torch).get(saved.state.removeprefix("torch."))
+        value = dtype if isinstance(dtype, torch.dtype) else live if self.accepts(live) else torch.device(saved.state)
+        return lambda: value

@@ -1,0 +1,1 @@
+"""Plugins: `base.py`, then one file for each."""

@@ -1,0 +1,119 @@
+"""The plugin base class. The built-in plugins use nothing that a user's plugin cannot."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import pydantic
+
+from pillion.errors import UsageError, did_you_mean
+from pillion.events import Event
+from pillion.plugins.view import Check, Numbers, RunView
+from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.retention import Retention
+
+
+class Plugin:
+    """Override the hooks that you need, and declare options as fields under `@plugin("name")`."""
+
+    name: ClassVar[str]
+
+    def on_start(self, run: RunView) -> None:
+        """An attempt begins. Nothing is tracked or restored yet."""
+
+    def on_loop(self, run: RunView) -> None:
+        """An outermost loop is about to train. All state, this plugin's too, has been restored."""
+
+    def on_check(self, run: RunView, check: Check) -> str | None:
+        """Return a reason to make `run.check` fail."""
+        return None
+
+    def on_metrics(self, run: RunView, metrics: Numbers) -> None:
+        """What was logged or scored between two boundaries."""
+
+    def on_score(self, run: RunView, scores: Mapping[str, float]) -> None:
+        """Called inside `run.score`, while the weights are still those that earned it."""
+
+    def on_step(self, run: RunView) -> None:
+        """A step is complete, even if by `break`. For bookkeeping."""
+
+    def on_boundary(self, run: RunView) -> None:
+        """The state is whole: after a step, after an epoch, or as a loop begins. For scheduled work."""
+
+    def on_saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
+        """A checkpoint has become durable. Called at the first boundary after that."""
+
+    def on_close(self, run: RunView) -> None:
+        """The attempt ends, for whatever reason."""
+
+    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+        """Adjust what stays on disk. Runs on the writer's thread, so decide from the checkpoints alone."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Saved with each checkpoint. It may hold whatever `run.track` takes."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Sink(Plugin):
+    """Gets the journal's events on a thread of its own. However slow it is, training does not wait for it."""
+
+    def write(self, events: Sequence[Event]) -> None:
+        """If this raises, the run warns once and offers the same events again later."""
+
+    def flush(self) -> None:
+        """Called on the same thread after the last events."""
+
+
+P = TypeVar("P", bound=Plugin)
+
+REGISTRY: dict[str, type[Plugin]] = {}
+
+# Building a validator takes a millisecond, so it waits until the plugin is first made.
+_CONFIG = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, defer_build=True)
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+def plugin(name: str) -> Callable[[type[P]], type[P]]:
+    """Make a class's fields its validated, keyword-only options, and `name` its name in plugin files."""
+
+    def register(kind: type[P]) -> type[P]:
+        if not (isinstance(kind, type) and issubclass(kind, Plugin)):
+            raise UsageError(f"@plugin({name!r}) goes on a subclass of pillion.Plugin.")
+        kind.name = name
+        built: Any = pydantic.dataclasses.dataclass(kind, kw_only=True, eq=False, config=_CONFIG)
+        built.__init__ = _explaining(built.__init__)
+        REGISTRY[name] = built
+        return built
+
+    if not isinstance(name, str):
+        raise UsageError('@plugin takes the plugin\'s name: @pillion.plugin("my_plugin").')
+    return register
+
+
+def _explaining(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **options: Any) -> None:
+        known = [field.name for field in dataclasses.fields(self)]
+        if args:
+            raise UsageError(f"{type(self).__name__} takes its options by keyword: {', '.join(known)}.")
+        try:
+            init(self, **options)
+        except pydantic.ValidationError as error:
+            problems = dict.fromkeys(_problem(each, known) for each in error.errors())
+            raise UsageError(f"{type(self).__name__}: {' '.join(problems)}") from None
+
+    return checked
+
+
+def _problem(error: Any, known: list[str]) -> str:
+    option = str(error["loc"][0]) if error["loc"] else ""
+    if error["type"] == "unexpected_keyword_argument":
+        return f"there is no option {option!r}." + (did_you_mean(option, known) or f" It has: {', '.join(known)}.")
+    if error["type"] == "missing":
+        return f"{option} is required."
+    message = error["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{option}={error['input']!r}: {message}." if option else f"{message}."

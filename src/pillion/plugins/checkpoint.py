@@ -1,0 +1,45 @@
+"""When resume points are saved, and how many stay."""
+
+import time
+from collections.abc import Sequence
+
+from pydantic import PositiveInt
+
+from pillion.plugins.base import Plugin, plugin
+from pillion.plugins.schedule import EveryOrAuto, Schedule
+from pillion.plugins.view import RunView
+from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.retention import Retention
+
+_SHORTEST, _LONGEST = 30.0, 1800.0
+_SHARE_OF_TIME = 0.01
+
+
+@plugin("checkpoint")
+class Checkpoint(Plugin):
+    """Save resume points on a schedule. On by default.
+
+    >>> Checkpoint(every=["1 epoch", "10 min"], keep=2)
+    Checkpoint(every=['1 epoch', '10 min'], keep=2, keep_every=None)
+    """
+
+    every: EveryOrAuto = "auto"
+    """With "auto", as often as costs under 1% of the time, between every 30 s and every 30 min."""
+    keep: PositiveInt = 3
+    keep_every: PositiveInt | None = None
+    """Also save at each multiple of this many steps, and keep those for good."""
+
+    def on_start(self, run: RunView) -> None:
+        terms = [] if self.every == "auto" else self.every if isinstance(self.every, list) else [self.every]
+        self._schedule = Schedule([*terms, self.keep_every] if self.keep_every else terms)
+        self._counts = bool(self._schedule.steps or self._schedule.epochs)
+        self._seconds, self._schedule.seconds = self._schedule.seconds, float("inf")
+
+    def on_boundary(self, run: RunView) -> None:
+        at, cost = run.last_save
+        seconds = min(max(cost / _SHARE_OF_TIME, _SHORTEST), _LONGEST) if self.every == "auto" else self._seconds
+        if (self._counts and self._schedule.due(run)) or time.monotonic() - at >= seconds:
+            run.save()
+
+    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+        policy.keep, policy.keep_every = self.keep, self.keep_every

@@ -1,0 +1,1 @@
+"""`Run`, and the small objects that it is a front for."""

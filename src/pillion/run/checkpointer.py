@@ -1,0 +1,163 @@
+"""Saves checkpoints in the background, one at a time, and prunes the old ones."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pillion.errors import PillionError, StorageError
+from pillion.events import Saved
+from pillion.group import Group
+from pillion.plugins.view import SaveClock
+from pillion.run.cursor import Cursor
+from pillion.state import snapshot
+from pillion.state.encode import Part
+from pillion.state.survey import Health
+from pillion.store import commit, retention
+from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name, checkpoint_paths
+from pillion.store.journal import Journal, Mark
+from pillion.store.manifest import Header, JournalRecord, Kind
+from pillion.store.staging import Staging
+
+
+@dataclass
+class Staged:
+    """A checkpoint that has been copied and not yet written."""
+
+    header: Header
+    snapshot: snapshot.Snapshot
+    mark: Mark
+    began: float
+    blocked: float
+
+    @property
+    def name(self) -> str:
+        return checkpoint_name(self.header["step"], self.header["attempt"], self.header["serial"])
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        root: Path,
+        attempt: int,
+        journal: Journal,
+        group: Group,
+        policy: Callable[[Sequence[SavedCheckpoint]], retention.Retention],
+        on_done: Callable[[Staged, SavedCheckpoint | Exception], None],
+    ) -> None:
+        self._root, self._attempt, self._journal, self._group = root, attempt, journal, group
+        self._policy, self._on_done = policy, on_done
+        self.health = Health()
+        self.clock = SaveClock(time.monotonic(), 0.0)
+        self.serial = 0
+        self._staging = Staging()
+        self._abandoned = threading.Event()
+        self._writer: threading.Thread | None = None
+        self._outcome: SavedCheckpoint | Exception | None = None
+        self._known: dict[Path, SavedCheckpoint] = {}
+
+    def prepare(self, parts: Mapping[str, Part]) -> None:
+        if self._writer is None:
+            snapshot.prepare(parts, self._staging)
+
+    def stage(
+        self,
+        kind: Kind,
+        cursor: Cursor,
+        step: int,
+        parts: Callable[[], Mapping[str, Part]],
+        metrics: dict[str, float],
+        labels: dict[str, Any],
+    ) -> Staged:
+        """Waits for the save in flight, whose memory this one reuses."""
+        self.wait()
+        began = time.monotonic()
+        self.serial += 1
+        header = Header(
+            kind=kind,
+            step=step,
+            epoch=cursor.epoch,
+            batch=cursor.batch,
+            attempt=self._attempt,
+            serial=self.serial,
+            time=time.time(),
+            metrics=metrics,
+            labels=labels,
+            needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
+        )
+        taken = snapshot.take(parts(), self._staging, self.health, self._group.rank)
+        self.clock = SaveClock(time.monotonic(), max(time.monotonic() - began, self.clock.cost))
+        return Staged(header, taken, self._journal.mark(), began, time.monotonic() - began)
+
+    def write(self, staged: Staged) -> None:
+        self._outcome = None
+        self._writer = threading.Thread(target=self._write, args=(staged,), name="pillion-save", daemon=True)
+        self._writer.start()
+        if not staged.snapshot.copied:
+            self.wait()
+
+    def wait(self) -> SavedCheckpoint | Exception | None:
+        """How the last save went."""
+        if self._writer:
+            self._writer.join()
+            self._writer = None
+        return self._outcome
+
+    def checkpoints(self) -> list[SavedCheckpoint]:
+        self.wait()
+        return self._list()
+
+    def newest_resume_step(self) -> int | None:
+        return next((each.step for each in self.checkpoints()[::-1] if each.kind == "resume" and each.healthy), None)
+
+    def close(self, *, abandon: bool) -> None:
+        if abandon:
+            self._abandoned.set()
+        self.wait()
+        self._staging.release()
+
+    def _write(self, staged: Staged) -> None:
+        began = time.monotonic()
+        try:
+            contents = staged.snapshot.contents(self._abandoned)
+            saved = commit.commit(self._root, staged.header, contents, self._group, lambda: self._sync(staged.mark))
+        except Exception as error:
+            self._outcome = error
+        else:
+            self._outcome = self._known[saved.path] = saved
+            self._announce(staged, saved)
+            with contextlib.suppress(OSError, StorageError):  # what cannot be removed now is tried after the next save
+                self._prune(saved)
+        # The writer competes with training for the processor and the disk; count a tenth of its time.
+        waited = (time.monotonic() - began) * (0.1 if staged.snapshot.copied else 1)
+        self.clock = SaveClock(self.clock.at, staged.blocked + waited)
+        if not self._abandoned.is_set():
+            self._on_done(staged, self._outcome)
+
+    def _sync(self, mark: Mark) -> JournalRecord:
+        self._journal.sync()
+        return JournalRecord(event=mark.event, offset=mark.offset)
+
+    def _announce(self, staged: Staged, saved: SavedCheckpoint) -> None:
+        size = sum(file["size"] for file in saved.manifest["files"].values())
+        times = {"blocked": round(staged.blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
+        self._journal.append(Saved(step=saved.step, checkpoint=saved.name, kind=saved.kind, size=size, **times))
+
+    def _prune(self, saved: SavedCheckpoint) -> None:
+        if self._group.rank == 0:
+            if saved.kind in ("resume", "final") and saved.healthy:
+                commit.point_latest(saved)
+            checkpoints = self._list()
+            for each in retention.expendable(checkpoints, self._policy(checkpoints)):
+                commit.remove(each)
+
+    def _list(self) -> list[SavedCheckpoint]:
+        paths = checkpoint_paths(self._root)
+        for path in set(paths) - self._known.keys():
+            with contextlib.suppress(PillionError):  # what cannot be read is not ours to judge
+                self._known[path] = SavedCheckpoint(path)
+        self._known = {path: self._known[path] for path in paths if path in self._known}
+        return list(self._known.values())

@@ -1,0 +1,53 @@
+"""Calls the plugins, and keeps their state."""
+
+import collections
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pillion.plugins.base import Plugin
+from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.retention import Retention
+
+
+class Hooks:
+    """For each hook, the methods that override it: a plugin costs nothing where it has nothing to do."""
+
+    def __init__(self, plugins: Sequence[Plugin]) -> None:
+        self.plugins = plugins
+        self.on_start = self._overriding("on_start")
+        self.on_loop = self._overriding("on_loop")
+        self.on_check = self._overriding("on_check")
+        self.on_metrics = self._overriding("on_metrics")
+        self.on_score = self._overriding("on_score")
+        self.on_step = self._overriding("on_step")
+        self.on_boundary = self._overriding("on_boundary")
+        self.on_saved = self._overriding("on_saved")
+        self.on_close = self._overriding("on_close")
+
+    def retention(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
+        policy = Retention()
+        for each in self.plugins:
+            each.retain(policy, checkpoints)
+        return policy
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: state for name, each in self._named().items() if (state := each.state_dict())}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        """A plugin that was added since the checkpoint starts afresh."""
+        for name, each in self._named().items():
+            if name in states:
+                each.load_state_dict(states[name])
+
+    def _named(self) -> dict[str, Plugin]:
+        seen: collections.Counter[str] = collections.Counter()
+        named = {}
+        for each in self.plugins:
+            name = getattr(each, "name", None) or re.sub(r"(?<!^)(?=[A-Z])", "_", type(each).__name__).lower()
+            seen[name] += 1
+            named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = each
+        return named
+
+    def _overriding(self, hook: str) -> list[Callable[..., Any]]:
+        return [getattr(each, hook) for each in self.plugins if getattr(type(each), hook) is not getattr(Plugin, hook)]

@@ -1,0 +1,192 @@
+"""The three loops, and the boundary between their steps."""
+
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+from pillion import console
+from pillion.data import passes
+from pillion.errors import UsageError
+from pillion.events import Epoch
+from pillion.run.cursor import Budget
+from pillion.run.phases import Phases
+from pillion.run.session import Session
+
+_END = object()
+
+
+class Loops:
+    def __init__(self, session: Session, phases: Phases) -> None:
+        self._session, self._phases = session, phases
+        self._saver, self._resume, self._vigil = phases.saver, phases.resume, phases.vigil
+        self._retraced = 0
+        """Passes of this epoch that were complete before the interruption, and that the script has come by again."""
+        self._held: list[weakref.ref[Generator[Any, None, None]]] = []
+
+    def hand_out(self, loop: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        """Python closes a loop at `break` unless the script holds its iterator. Then `close_held` has to."""
+        self._held = [*(each for each in self._held if each()), weakref.ref(loop)]
+        return loop
+
+    def close_held(self) -> None:
+        for reference in reversed(self._held):
+            if (loop := reference()) and loop.gi_suspended:
+                loop.close()
+
+    def boundary(self, budget: Budget) -> bool:
+        """The state is whole: ask the plugins, then act on the requests. False when the loop is to end."""
+        session, cursor = self._session, self._session.cursor
+        if self._phases.departure:
+            self._phases.settle()
+        session.close_window()
+        for hook in session.hooks.on_boundary:
+            hook(session.view)
+        session.close_window()
+        session.previous = cursor.step, cursor.epoch
+        if cursor.step >= self._vigil.review_at:
+            self._vigil.review()
+        if session.requests.any or self._saver.retry_at < math.inf:
+            self._act(budget)
+        return not cursor.is_spent(budget)
+
+    def _act(self, budget: Budget) -> None:
+        session, requests = self._session, self._session.requests
+        requests.any = False
+        session.give_warnings()
+        self._saver.deliver()
+        if requests.ending and session.cursor.ending != "stop":
+            session.cursor.ending, requests.ending = requests.ending, None
+        if session.cursor.is_spent(budget):
+            return  # the end of the loop saves, and then pauses
+        if requests.pause:
+            self._phases.pause()
+        if requests.save or time.monotonic() >= self._saver.retry_at:
+            requests.save = False
+            self._saver.save()
+
+    def steps(self, budget: Budget) -> Generator[int, None, None]:
+        session = self._session
+        with self._phases.outermost(budget) as has_work:
+            while has_work and self.boundary(budget):
+                session.in_step = True
+                yield session.cursor.step
+                self._phases.complete_step()
+
+    def epochs(self, budget: Budget) -> Generator[int, None, None]:
+        session = self._session
+        with self._phases.outermost(budget) as has_work:
+            while has_work and (session.retracing or self.boundary(budget)):
+                self._open_epoch()
+                try:
+                    yield session.cursor.epoch
+                finally:
+                    self.close_held()
+                self._resume.require_arrival()
+                self._close_epoch()
+
+    def batches(self, data: Any, budget: Budget, accumulate: int | None) -> Generator[Any, None, None]:
+        session = self._session
+        with self._phases.outermost(budget) as has_work:
+            while has_work and (session.retracing or self.boundary(budget)):
+                session.cursor.in_epoch = True
+                passes.set_epoch(data, session.cursor.epoch)
+                if not (yield from self._pass(data, budget, accumulate)):
+                    break
+                if not session.cursor.batch:
+                    raise UsageError(
+                        f"The data gave no item in epoch {session.cursor.epoch}: it is empty, or an iterator that is "
+                        "used up. For more than one pass, give run.batches something that can be iterated again."
+                    )
+                self._end_pass()
+                self._close_epoch()
+
+    def epoch_batches(self, data: Any, accumulate: int | None) -> Generator[Any, None, None]:
+        """`run.batches` inside `run.epochs`."""
+        session = self._session
+        if session.data:
+            raise UsageError("run.batches cannot be nested in another run.batches. Iterate the inner data directly.")
+        began = session.cursor.step
+        try:
+            if session.retracing and self._retraced < session.cursor.passes:
+                self._retraced += 1
+                self._resume.rewind(2 * self._retraced)
+                return
+            exhausted = yield from self._pass(data, session.cursor.phases[-1].budget, accumulate)
+            if exhausted and session.cursor.step == began == session.opening_counts[-1][0]:
+                message = "run.batches got no item: the data is empty, or an iterator that an earlier epoch used up."
+                session.tell_once(message, session.warn)
+        except BaseException:
+            self._phases.depart()
+            raise
+        finally:
+            if session.data and not session.closed:
+                self._end_pass()
+                self._note_opening()
+
+    def _pass(self, data: Any, budget: Budget, accumulate: int | None) -> Generator[Any, None, bool]:
+        """Returns whether the data ran out, as against the loop being told to end."""
+        session = self._session
+        current = self._open_pass(data, accumulate)
+        while True:
+            goes_on = self.boundary(budget) and not session.cursor.ending
+            if not goes_on and not (budget.loop == "batches" and self._is_at_its_end(current)):
+                return False
+            items = current.items()
+            item = next(items, _END) if accumulate is None else list(itertools.islice(items, accumulate)) or _END
+            if item is _END:
+                return True
+            session.in_step = True
+            yield item
+            del item  # or the last batch would live on while the next is loaded
+            self._phases.complete_step()
+
+    def _is_at_its_end(self, current: passes.Pass) -> bool:
+        """A budget of steps that ends just as the data does completes that epoch."""
+        return current.method in ("seek", "index") and self._session.cursor.batch == self._session.steps_in_pass
+
+    def _open_pass(self, data: Any, accumulate: int | None) -> passes.Pass:
+        session = self._session
+        loader = next(filter(None, (each.loader(data) for each in session.tracked.companions())), None)
+        session.data = current = passes.Pass(data, loader, session.tracked.generators())
+        session.steps_in_pass = None if current.length is None else -(-current.length // (accumulate or 1))
+        session.carried.meet(current.slots, current.owners, current.label, len(session.cursor.phases))
+        if session.retracing:
+            self._resume.seek()
+            self._phases.go_live()
+        else:
+            session.cursor.in_pass = True
+            self._note_opening()
+        if current.method == "replay" and not session.resumed:
+            message = "this data cannot seek, so a resume will replay the current pass up to its position"
+            session.tell_once(message, console.say)
+        if current.caveat:
+            session.tell_once(f"A resume cannot be exact: {current.caveat}.", session.warn)
+        return current
+
+    def _end_pass(self) -> None:
+        self._session.close_data()
+        self._session.carried.after_pass()
+        self._session.cursor.end_pass()
+
+    def _open_epoch(self) -> None:
+        session = self._session
+        self._retraced = 0
+        if session.retracing:
+            self._resume.rewind(0)
+        else:
+            session.cursor.in_epoch = True
+            self._note_opening()
+
+    def _close_epoch(self) -> None:
+        session = self._session
+        session.cursor.end_epoch()
+        session.openings, session.opening_counts = [], []
+        session.journal.append(Epoch(step=session.cursor.step, epoch=session.cursor.epoch))
+
+    def _note_opening(self) -> None:
+        session = self._session
+        session.openings.append(session.tracked.opening())
+        session.opening_counts.append((session.cursor.step, session.cursor.batch))

@@ -1,0 +1,159 @@
+"""Collects what is logged between two boundaries."""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pillion.errors import UsageError
+from pillion.events import Event, Media, Metrics, Scores
+from pillion.frameworks import registry
+from pillion.frameworks.base import Pending
+
+MAX_NESTING = 16
+
+Number = float | Pending
+
+
+@dataclass(frozen=True, slots=True)
+class Sum:
+    """Log a value that adds up between two boundaries, where others are averaged."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Mean:
+    """Log a value with a weight in the average, such as the size of its micro-batch."""
+
+    value: Any
+    weight: Any = 1.0
+
+
+def to_number(value: Any, name: str) -> Number:
+    """Never waits for a device, and keeps no graph alive."""
+    if framework := registry.of_array(value):
+        if math.prod(value.shape) != 1:
+            raise UsageError(f"{name} has the shape {tuple(value.shape)}, and a metric is one number. Pass its mean.")
+        return framework.number(value)
+    if isinstance(value, numbers.Real) or (hasattr(value, "__float__") and not isinstance(value, complex)):
+        return float(value)
+    raise UsageError(f"{name} is a {type(value).__name__}. Pass a number, a one-element array, a string or a dict.")
+
+
+class _Several(Pending):
+    """Values under one name. They are combined only when read, since some may be on a device."""
+
+    __slots__ = ("summed", "terms")
+
+    def __init__(self, summed: bool, terms: list[tuple[Number, Number]]) -> None:
+        self.summed, self.terms = summed, terms
+
+    def ready(self) -> bool:
+        return all(isinstance(each, float) or each.ready() for term in self.terms for each in term)
+
+    def __float__(self) -> float:
+        terms = [(float(value), float(weight)) for value, weight in self.terms]
+        if len(terms) == 1 and terms[0][1]:
+            return terms[0][0]
+        total, weights = sum(value * weight for value, weight in terms if weight), sum(weight for _, weight in terms)
+        return total if self.summed else total / weights if weights else math.nan
+
+
+class Values(Mapping[str, float]):
+    """A closed window, as plugins see it."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, name: str) -> float:
+        return float(self._values[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def ready(self, name: str) -> bool:
+        value = self._values[name]
+        return type(value) is float or value.ready()
+
+
+class Window:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.media: list[tuple[str, Any]] = []
+        self.scored: set[str] = set()
+
+    def add(self, metrics: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
+        values = self.values
+        for key, value in metrics.items():
+            name = key if not prefix and type(key) is str else f"{prefix}{key}"
+            if type(value) is not float:
+                if isinstance(value, Mapping):
+                    if depth >= MAX_NESTING:
+                        raise UsageError(f"The metric {name[:60]}... is nested more than {MAX_NESTING} levels deep.")
+                    self.add(value, f"{name}/", depth + 1)
+                    continue
+                if isinstance(value, str):
+                    self.media.append((name, value))
+                    continue
+                value = _term(value, name)
+            values[name] = _combined(values[name], value, name) if name in values else value
+
+    def add_scores(self, metrics: Mapping[Any, Any]) -> dict[str, float]:
+        """Waits for the values, and returns them by their flat names."""
+        own = Window()
+        own.add(metrics)
+        for name, value in own.values.items():
+            self.values[name] = _combined(self.values[name], value, name) if name in self.values else value
+        self.media += own.media
+        self.scored.update(own.values)
+        return {name: float(value) for name, value in own.values.items()}
+
+    def names(self) -> set[str]:
+        return {*self.values, *(name for name, _ in self.media)}
+
+    def discard(self, names: set[str] | None = None) -> None:
+        self.values = {name: value for name, value in self.values.items() if names is not None and name not in names}
+        self.media = [(name, value) for name, value in self.media if names is not None and name not in names]
+        self.scored &= self.values.keys()
+
+    def close(self, step: int) -> tuple[list[Event], Values]:
+        values, self.values = self.values, {}
+        if not self.scored and not self.media:
+            return [Metrics(step=step, values=values)], Values(values)
+        logged = {name: value for name, value in values.items() if name not in self.scored}
+        events: list[Event] = [Metrics(step=step, values=logged)] if logged else []
+        if self.scored:
+            events.append(
+                Scores(step=step, values={name: each for name, each in values.items() if name in self.scored})
+            )
+        events += [Media(step=step, name=name, kind="text", data={"text": text}) for name, text in self.media]
+        self.media, self.scored = [], set()
+        return events, Values(values)
+
+
+def _term(value: Any, name: str) -> Number:
+    if isinstance(value, Sum):
+        return _Several(True, [(to_number(value.value, name), 1.0)])
+    if isinstance(value, Mean):
+        return _Several(False, [(to_number(value.value, name), to_number(value.weight, f"The weight of {name}"))])
+    return to_number(value, name)
+
+
+def _combined(earlier: Number, later: Number, name: str) -> _Several:
+    first, second = (
+        each if isinstance(each, _Several) else _Several(False, [(each, 1.0)]) for each in (earlier, later)
+    )
+    if first.summed != second.summed:
+        raise UsageError(f"{name} was logged both as a Sum and as a mean in one step. Use two names.")
+    first.terms += second.terms
+    return first

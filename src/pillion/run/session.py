@@ -1,0 +1,155 @@
+"""What one attempt knows and has been asked to do. The loops, the resume and the plugins' view work on it."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pillion import console, errors
+from pillion.data.hidden import Carried
+from pillion.data.passes import Pass
+from pillion.events import Audit, Notice, Position, Skip
+from pillion.group import Group, Solo
+from pillion.run.attempt import Attempt, Options
+from pillion.run.audit import Auditor
+from pillion.run.checks import PendingUpdate
+from pillion.run.cursor import Cursor, Ending
+from pillion.run.hooks import Hooks
+from pillion.run.metrics import Window
+from pillion.run.tracked import Tracked
+from pillion.run.view import PluginView
+
+
+class Requests:
+    """Honoured at the next boundary. `any` is the one flag that an ordinary step has to look at."""
+
+    def __init__(self) -> None:
+        self.any = False
+        self.save = False
+        self.pause = False
+        self.ending: Ending | None = None
+        self.reason: str | None = None
+
+
+class Session:
+    def __init__(self, options: Options, tracked: Tracked) -> None:
+        self.options, self.tracked = options, tracked
+        self._pid = os.getpid()
+        self.group: Group = Solo()
+        self.requests = Requests()
+        self._notices: deque[str] = deque()
+        self._said: set[str] = set()
+        self.attempt = Attempt(options, self.warn_soon)
+        self.journal, origin = self.attempt.journal, self.attempt.origin
+        self.hooks = Hooks(options.plugins)
+        self.view = PluginView(self)
+        self.window = Window()
+        self.auditor = Auditor(
+            options.folder, self.attempt.number, origin.parent, self.attempt.environment.code, options.config
+        )
+
+        self.cursor = Cursor()
+        self.previous = (0, 0)
+        self.in_step = False
+        self.resumed = origin.latest is not None
+        self.retracing = self.resumed
+        """Whether the script is running code again whose effects the checkpoint already holds."""
+        self.training = False
+        self.closed = False
+
+        self.once: set[str] = {*(origin.latest.own["once"] if origin.latest else ()), *origin.epilogue.get("once", ())}
+        self.logged_before: set[str] = set(origin.epilogue.get("logged", ()))
+        """Metrics that the code after the last loop has already logged, in an earlier attempt."""
+        self.scores: tuple[int, dict[str, float]] = (0, {})
+        self.settings: dict[str, dict[str, Any]] = {}
+
+        self.data: Pass | None = None
+        self.steps_in_pass: int | None = None
+        self.carried = Carried()
+        self.openings: list[bytes] = []
+        """The cheap share of the state as this epoch began, and as each of its passes began and ended."""
+        self.opening_counts: list[tuple[int, int]] = []
+
+    @property
+    def stamp(self) -> int:
+        """The step in progress, counted from 1; between steps, the last one."""
+        return self.cursor.step + self.in_step
+
+    def is_own_process(self) -> bool:
+        """False in a child that the script forked, which must leave the run alone."""
+        return os.getpid() == self._pid
+
+    def ask(self, *, save: bool = False, pause: bool = False, ending: Ending | None = None) -> None:
+        requests = self.requests
+        requests.save |= save
+        requests.pause |= pause
+        if ending and requests.ending != "stop":
+            requests.ending = ending
+        requests.any = True
+
+    def score(self, metrics: Mapping[str, Any]) -> None:
+        scores = self.window.add_scores(metrics)
+        if not self.retracing and (
+            scores := {name: each for name, each in scores.items() if name not in self.logged_before}
+        ):
+            step, earlier = self.scores
+            self.scores = self.stamp, (earlier if step == self.stamp else {}) | scores
+            for hook in self.hooks.on_score:
+                hook(self.view, scores)
+
+    def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
+        update = PendingUpdate(self.tracked, loss, of, grad_norm)
+        reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
+        if reasons:
+            for companion in self.tracked.companions():
+                companion.skip_update(of)
+            self.requests.any = True
+            if not self.retracing:
+                self.journal.append(Skip(step=self.stamp, reason="; ".join(reasons)))
+        return not reasons
+
+    def close_window(self) -> None:
+        if self.window.values or self.window.media:
+            events, values = self.window.close(self.stamp)
+            for event in events:
+                self.journal.append(event)
+            if self.auditor.active:
+                self.report(self.auditor.see(self.stamp, values))
+            for hook in self.hooks.on_metrics:
+                hook(self.view, values)
+
+    def report(self, verdict: Audit | None) -> None:
+        if verdict:
+            self.journal.append(verdict)
+            (console.say if verdict.exact else errors.warn)(verdict.message)
+
+    def position(self) -> Position | None:
+        cursor = self.cursor
+        if not self.training or self.retracing:
+            return None
+        budget = cursor.phases[-1].budget
+        limits: dict[str, Any] = {"batches": self.steps_in_pass, "steps": budget.steps, "epochs": budget.epochs}
+        return Position(step=cursor.step, epoch=cursor.epoch, batch=cursor.batch, **limits)
+
+    def warn(self, message: str) -> None:
+        self.journal.append(Notice(step=self.cursor.step, message=message))
+        errors.warn(message)
+
+    def warn_soon(self, message: str) -> None:
+        """From any thread. The training thread gives the warning, where filters and `-W error` act on it."""
+        self._notices.append(message)
+        self.requests.any = True
+
+    def give_warnings(self) -> None:
+        while self._notices:
+            self.warn(self._notices.popleft())
+
+    def tell_once(self, message: str, tell: Callable[[str], None]) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            tell(message)
+
+    def close_data(self) -> None:
+        data, self.data, self.steps_in_pass = self.data, None, None
+        if data:
+            data.close()

@@ -1,0 +1,67 @@
+"""Turns the signals that ask a job to stop into a pause."""
+
+import contextlib
+import os
+import signal
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Signals:
+    def __init__(self, on_signal: Callable[[], None], pause_now: Callable[[], None]) -> None:
+        self.received: int | None = None
+        self.insisted = False
+        """A second Ctrl-C."""
+        self.can_wait = False
+        """Whether a boundary is coming, at which the pause can save."""
+        self._on_signal, self._pause_now = on_signal, pause_now
+        self._earlier: dict[int, Any] = {}
+        self._frame: types.FrameType | None = None
+        self._pid = os.getpid()
+
+    def install(self) -> None:
+        """Safe to repeat: a notebook kernel or a library may have taken a signal back meanwhile."""
+        if threading.current_thread() is threading.main_thread():
+            for number in PAUSING:
+                current = signal.getsignal(number)
+                under_nohup = number == signal.SIGHUP and current == signal.SIG_IGN
+                if current != self._handle and not under_nohup:
+                    self._earlier[number] = signal.signal(number, self._handle)
+
+    def uninstall(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, earlier in self._earlier.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+    def call_earlier(self) -> None:
+        earlier = self._earlier.get(self.received or 0)
+        if callable(earlier) and earlier is not signal.default_int_handler and not self.insisted:
+            earlier(self.received, self._frame)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For work that a pause must not cut short."""
+        before, self.can_wait = self.can_wait, True
+        try:
+            yield
+        finally:
+            self.can_wait = before
+
+    def _handle(self, number: int, frame: types.FrameType | None) -> None:
+        if os.getpid() != self._pid:
+            # A forked child leaves the decision to its parent, but `Process.terminate()` has to keep working.
+            if number == signal.SIGTERM:
+                signal.signal(number, self._earlier[number] or signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
+        self.insisted = number == self.received == signal.SIGINT
+        if self.received is None:
+            self.received, self._frame = number, frame
+            self._on_signal()
+        if self.insisted or not self.can_wait:
+            self._pause_now()

@@ -1,0 +1,64 @@
+"""Feeds each sink from the journal file, on a thread of its own. One that falls behind costs no memory."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pillion.events import Event
+from pillion.plugins.base import Sink
+from pillion.store.journal import FLUSH_EVERY
+from pillion.store.lineage import Tail
+
+CLOSE_PATIENCE = 10.0
+"""Seconds for which the end of a run waits for its sinks."""
+
+_BATCH = 2000
+_LONGEST_BACKOFF = 60.0
+
+
+class SinkFeeder:
+    def __init__(self, sink: Sink, journal: Path, warn: Callable[[str], None]) -> None:
+        self._sink, self._tail, self._warn = sink, Tail(journal), warn
+        self._unsent: list[Event] = []
+        self._warned = False
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._feed, name=f"pillion-{type(sink).__name__}", daemon=True)
+        self._thread.start()
+
+    def _feed(self) -> None:
+        pause = FLUSH_EVERY
+        while not self._closing.wait(pause):
+            pause = FLUSH_EVERY if self._attempt(self._catch_up) else min(2 * pause, _LONGEST_BACKOFF)
+        self._attempt(self._catch_up)
+        self._attempt(self._sink.flush)
+
+    def _catch_up(self) -> None:
+        while events := self._unsent or list(itertools.islice(self._tail.new_events(), _BATCH)):
+            self._unsent = events
+            self._sink.write(events)
+            self._unsent = []
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            self.complain(f"failed ({error!r}). Training goes on, and it will be tried again")
+            return False
+        return True
+
+    def complain(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self._warn(f"{type(self._sink).__name__} {problem}. The journal has everything.")
+
+
+def close_all(feeders: Sequence[SinkFeeder], patience: float = CLOSE_PATIENCE) -> None:
+    deadline = time.monotonic() + patience
+    for feeder in feeders:
+        feeder._closing.set()
+    for feeder in feeders:
+        feeder._thread.join(max(deadline - time.monotonic(), 0))
+        if feeder._thread.is_alive() and patience:
+            feeder.complain(f"had not caught up {patience:.0f} s after the end of the run")

@@ -1,0 +1,180 @@
+"""The things that a script tracks: its namespace, their encoding, and putting saved state into them."""
+
+import json
+import keyword
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing
+from pillion.frameworks import generators, registry
+from pillion.frameworks.base import Adapter, Companion, Path, dotted
+from pillion.state import survey
+from pillion.state.adapters import CodeAdapter, adapter_for
+from pillion.state.decode import decode, decode_part
+from pillion.state.encode import Part, encode, encode_opening
+from pillion.state.restore import Restoration, Restorer
+from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
+
+_NAME = re.compile(r"[^\W\d_][\w.-]{0,99}")
+
+
+class Namespace:
+    """What `run.track` returns. Values that cannot change in place are read from it and assigned to it."""
+
+    __slots__ = ("__dict__", "_on_assign")
+    _on_assign: Callable[[str, Any], None]
+
+    def __init__(self, on_assign: Callable[[str, Any], None]) -> None:
+        object.__setattr__(self, "_on_assign", on_assign)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _not_tracked(name, vars(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dict__:
+            raise _not_tracked(name, vars(self))
+        if value is not self.__dict__[name]:
+            self._on_assign(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise UsageError(f"{name} cannot be untracked. Assign None to it instead.")
+
+    def __repr__(self) -> str:
+        return f"<tracked: {listing(vars(self), 30)}>"
+
+
+def _not_tracked(name: str, known: Collection[str]) -> NotTracked:
+    return NotTracked(
+        f"{name!r} is not tracked (tracked: {listing(known, 20)}).{did_you_mean(name, known)} "
+        f"Pass it to run.track first, with its initial value."
+    )
+
+
+class Tracked:
+    def __init__(self) -> None:
+        self.namespace = Namespace(self._assign)
+        self.things: dict[str, Any] = vars(self.namespace)
+        self.in_set_up = False
+        self.rank = 0
+        self.objects: dict[Path, tuple[Adapter, Any]] = {}
+        """Modules, optimizers, generators and the like, as of the last `watch`."""
+        self.signatures: dict[str, str] = {}
+        """The names and shapes that each part had when the run first tracked it."""
+        self.reassigned: set[str] = set()
+        """Parts that are no longer the object that was passed in, which the script may still use for other ends."""
+        self._as_built: set[str] = set()
+        self._plain_types: set[type] = set()
+        self._companions: dict[str, Companion] = {}
+
+    def companion(self, framework: str) -> Any:
+        if framework not in self._companions:
+            self._companions[framework] = registry.named(framework).companion()
+        return self._companions[framework]
+
+    def companions(self) -> list[Companion]:
+        return [self.companion(framework.name) for framework in registry.active()]
+
+    def loss_scale(self) -> float | None:
+        return next((scale for each in self._companions.values() if (scale := each.loss_scale()) is not None), None)
+
+    def generators(self) -> dict[str, Any]:
+        return {dotted(path): value for path, (adapter, value) in self.objects.items() if adapter.kind == "generator"}
+
+    def add(self, things: Mapping[str, Any]) -> dict[str, Part]:
+        """Refuses what cannot be saved, and then adds nothing."""
+        for name, value in things.items():
+            if not _NAME.fullmatch(name) or keyword.iskeyword(name):
+                raise UsageError(
+                    f"{name!r} cannot be tracked: a name starts with a letter and is a word, like `model`."
+                )
+            if isinstance(adapter_for(value), CodeAdapter):
+                hint = (
+                    "Pass an instance." if isinstance(value, type) else "Track the object or the values that it uses."
+                )
+                raise Untrackable(f"{name} is a {type(value).__name__}, which has no state to save. {hint}")
+        parts = {name: encode(value, name, self) for name, value in things.items()}
+        self.things.update(things)
+        self.reassigned -= things.keys()
+        self.watch(parts)
+        return parts
+
+    def watch(self, parts: Mapping[str, Part]) -> None:
+        self.objects = {
+            path: each for path, each in self.objects.items() if path[0] in self.things and path[0] not in parts
+        }
+        for part in parts.values():
+            # Not pytrees, which would keep their first arrays alive.
+            self.objects.update((path, each) for path, each in part.objects.items() if each[0].in_place or each[0].role)
+        for companion in self.companions():
+            companion.watch({path: value for path, (_, value) in self.objects.items()})
+
+    def note_signatures(self, parts: Mapping[str, Part], saved: Mapping[str, str]) -> None:
+        for name, part in parts.items():
+            signature = survey.signature(part)
+            self.signatures[name] = saved.get(name, signature)
+            (self._as_built.add if self.signatures[name] == signature else self._as_built.discard)(name)
+
+    def encode(self, names: Collection[str] | None = None) -> dict[str, Part]:
+        return {
+            name: encode(value, name, self) for name, value in self.things.items() if names is None or name in names
+        }
+
+    def restore(self, checkpoint: SavedCheckpoint, names: Collection[str], reassigned: Collection[str]) -> None:
+        """All of `names`, or none."""
+        shared = Restoration(str(checkpoint.path), self._all_objects)
+        with ArrayReader(checkpoint, self.rank) as reader:
+            plans = {}
+            for name in names:
+                saved = decode_part(checkpoint.part(name, self.rank), reader)
+                anew = name in reassigned and name not in self.reassigned
+                plans[name] = Restorer(self, shared, (name,), name in self._as_built, anew).plan(
+                    saved, self.things[name]
+                )
+            for name in sorted(plans, key=lambda name: name not in shared.fallible):
+                self.things[name] = plans[name]()
+        self.reassigned.update(set(names) & set(reassigned))
+        self.watch(self.encode(names))
+
+    def opening(self) -> bytes:
+        """The global generators and the cheap share of each part, for running an epoch's head a second time."""
+        parts = {name: encode_opening(value, name, self) for name, value in self.things.items()}
+        return json.dumps([encode_opening(generators.global_states(), "generators", self), parts]).encode()
+
+    def rewind(self, opening: bytes) -> None:
+        states, parts = json.loads(opening)
+        for name in self.things.keys() & parts.keys():
+            restorer = Restorer(self, Restoration("", self._all_objects, opening=True), (name,), lenient=True)
+            try:
+                self.things[name] = restorer.plan(decode(parts[name]), self.things[name])()
+            except StateMismatch:
+                continue  # it has changed shape within the epoch; the data's fingerprint tells if that matters
+        generators.set_global_states(decode(states))
+
+    def parameter_counts(self, parts: Mapping[str, Part]) -> dict[str, dict[str, int]]:
+        """Total and trainable where the framework knows them; otherwise the elements of a part's arrays."""
+        counts = {}
+        for name, part in parts.items():
+            adapter, value = part.objects.get((name,), (None, None))
+            sizes = [math.prod(array.spec.shape) for array in part.main_arrays().values()]
+            if found := (adapter and adapter.counts(value)) or (sizes and {"total": sum(sizes)}):
+                counts[name] = found
+        return counts
+
+    def close(self) -> None:
+        while self._companions:
+            self._companions.popitem()[1].close()
+
+    def _all_objects(self) -> list[Any]:
+        return [value for part in self.encode().values() for _, value in part.objects.values()]
+
+    def _assign(self, name: str, value: Any) -> None:
+        before, self.things[name] = self.things[name], value
+        self.reassigned.add(name)
+        if type(value) not in self._plain_types or type(before) not in self._plain_types:
+            adapters = [None if registry.of_array(each) else adapter_for(each) for each in (before, value)]
+            if any(adapter and adapter.in_place for adapter in adapters):
+                self.watch(self.encode([name]))
+            else:
+                self._plain_types.update((type(before), type(value)))

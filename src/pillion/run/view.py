@@ -1,0 +1,93 @@
+"""The run as plugins see it."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pillion.errors import Diverged
+from pillion.events import Event, Stats
+from pillion.plugins.view import SaveClock
+from pillion.store.checkpoint import SavedCheckpoint
+
+if TYPE_CHECKING:
+    from pillion.run.saving import Saver
+    from pillion.run.session import Session
+
+
+class PluginView:
+    saver: "Saver"
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._thread = threading.current_thread()
+        self.path = session.options.folder.path
+        self.id = session.attempt.id
+        self.config = session.options.config
+        self.is_main = session.group.rank == 0
+        self.resumed = session.attempt.origin.latest is not None
+
+    @property
+    def step(self) -> int:
+        return self._session.cursor.step
+
+    @property
+    def epoch(self) -> int:
+        return self._session.cursor.epoch
+
+    @property
+    def batch(self) -> int:
+        return self._session.cursor.batch
+
+    @property
+    def previous(self) -> tuple[int, int]:
+        return self._session.previous
+
+    @property
+    def last_save(self) -> SaveClock:
+        return self.saver.checkpointer.clock
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        self._session.window.add(metrics)
+
+    def measure(self, metrics: Mapping[str, float]) -> None:
+        if not self._session.retracing:
+            self.record(Stats(step=self.step, values={name: float(value) for name, value in metrics.items()}))
+
+    def score(self, metrics: Mapping[str, Any]) -> None:
+        self._session.score(metrics)
+
+    def record(self, event: Event) -> None:
+        self._session.journal.append(event)
+
+    def warn(self, message: str) -> None:
+        (self._session.warn if threading.current_thread() is self._thread else self._session.warn_soon)(message)
+
+    def save(self) -> None:
+        self._session.ask(save=True)
+
+    def stop(self, reason: str) -> None:
+        self._session.requests.reason = reason
+        self._session.ask(ending="stop")
+
+    def pause(self) -> None:
+        self._session.ask(pause=True)
+
+    def diverge(self, reason: str) -> NoReturn:
+        healthy = [each for each in self.checkpoints() if each.kind == "resume" and each.healthy]
+        back = f"The last healthy resume point is step {healthy[-1].step}" if healthy else "It has no resume point yet"
+        raise Diverged(
+            f"{self.path} has diverged: {reason}. {back}. The state at the failure is saved as a crash checkpoint. "
+            "Lower the learning rate or check the data, and guard the update with `if run.check(loss):`."
+        )
+
+    def checkpoints(self) -> Sequence[SavedCheckpoint]:
+        return self.saver.checkpointer.checkpoints()
+
+    def nonfinite(self) -> list[str]:
+        return self.saver.checkpointer.health.turned(self._session.tracked.encode())
+
+    def loss_scale(self) -> float | None:
+        return self._session.tracked.loss_scale()
+
+    def updates(self) -> dict[str, int]:
+        return {name: count for each in self._session.tracked.companions() for name, count in each.updates().items()}

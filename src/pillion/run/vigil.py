@@ -1,0 +1,50 @@
+"""What is done once as training begins, and looked at again a few times while it is young."""
+
+from pillion.run.saving import Saver
+from pillion.run.session import Session
+from pillion.state import survey
+
+_REVIEWS = (1, 16, 256)
+
+
+class Vigil:
+    def __init__(self, session: Session, saver: Saver) -> None:
+        self._session, self._checkpointer = session, saver.checkpointer
+        self._digests: dict[tuple[str, str], int] = {}
+        self._first_step = 0
+        self.review_at: float = float("inf")
+
+    def begin(self) -> None:
+        """The state is whole, and the loop is about to take its first step."""
+        session, parts = self._session, self._session.tracked.encode()
+        self._checkpointer.health.note_initial(parts)
+        self._digests = {
+            (name, key): survey.digest(array)
+            for name, part in parts.items()
+            for key, array in part.main_arrays().items()
+        }
+        self._first_step = session.cursor.step
+        self.review_at = self._first_step + _REVIEWS[0]
+        session.attempt.environment.update(session.tracked.parameter_counts(parts))
+
+    def review(self) -> None:
+        """Optimizer state appears with the first update, so only now is the size of a checkpoint known."""
+        done = self._session.cursor.step - self._first_step
+        self.review_at = next((self._first_step + steps for steps in _REVIEWS if steps > done), float("inf"))
+        self._checkpointer.prepare(self._session.tracked.encode())
+        if done >= _REVIEWS[-1]:
+            self.require_change()
+
+    def require_change(self) -> None:
+        before, self._digests = self._digests, {}
+        steps = self._session.cursor.step - self._first_step
+        # After a resume, a few steps of accumulation or a pass's leftovers rightly change nothing.
+        if not before or not steps or (self._first_step and steps < _REVIEWS[1]):
+            return
+        parts = self._session.tracked.encode()
+        arrays = {(name, key): array for name, part in parts.items() for key, array in part.main_arrays().items()}
+        if arrays.keys() == before.keys() and all(survey.digest(array) == before[key] for key, array in arrays.items()):
+            self._session.warn(
+                f"{steps} steps have run and no tracked array has changed, so the checkpoints hold no progress. Track "
+                "the objects that train, and assign new values to the namespace from run.track (s.params = ...)."
+            )

@@ -1,0 +1,1 @@
+"""Objects to a JSON structure with named arrays, and back."""

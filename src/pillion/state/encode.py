@@ -1,0 +1,242 @@
+"""The one walk from a live object to a JSON structure and named arrays. `docs/format.md` lists the nodes."""
+
+import base64
+import collections
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pillion.errors import Untrackable
+from pillion.frameworks import registry
+from pillion.frameworks.base import MISSING, Adapter, ArraySpec, Context, Framework, Path, Role, dotted
+from pillion.state.adapters import adapter_for, type_name
+from pillion.store import dtypes
+
+MAX_DEPTH = 32
+FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
+
+_PACK_FROM = 64
+_OPENING_BYTES = 1 << 22
+_OPENING_NODES = 20_000
+_KEEP = {"is": "keep"}
+_MAPPINGS = {dict: "dict", collections.OrderedDict: "ordereddict", collections.Counter: "counter"}
+_CONTAINERS = {*_MAPPINGS, collections.defaultdict, collections.deque, list, tuple, set, bytes}
+
+
+@dataclass(slots=True)
+class LiveArray:
+    value: Any
+    framework: Framework
+    spec: ArraySpec
+    path: Path
+    role: Role | None
+    aside: bool
+    """Needed only for an exact resume, so kept out of the part's own file."""
+
+
+@dataclass(slots=True)
+class Part:
+    structure: Any = None
+    arrays: dict[str, LiveArray] = field(default_factory=dict)
+    objects: dict[Path, tuple[Adapter, Any]] = field(default_factory=dict)
+
+    def main_arrays(self) -> dict[str, LiveArray]:
+        return {key: array for key, array in self.arrays.items() if not array.aside}
+
+
+class TooLarge(Exception):
+    """A part has more values than are worth copying at the start of every epoch."""
+
+
+def encode(value: Any, name: str, context: Context) -> Part:
+    """The arrays are referred to, not copied."""
+    return _Encoder(context).run(value, name)
+
+
+def encode_opening(value: Any, name: str, context: Context) -> Any:
+    """A self-contained structure with the part's generators, plain values and small integer arrays."""
+    try:
+        return _OpeningEncoder(context).run(value, name).structure
+    except TooLarge:
+        return _KEEP
+
+
+class _Encoder:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.part = Part()
+        self.role: Role | None = None
+        self.aside = False
+        self._ancestors: set[int] = set()
+
+    def run(self, value: Any, name: str) -> Part:
+        self.part.structure = self.node(value, (name,))
+        return self.part
+
+    def node(self, value: Any, path: Path) -> Any:
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if abs(value) < 1 << 53 else {"is": "int", "value": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"is": "float", "value": repr(value)}
+        if kind is str:
+            return value if _is_utf8(value) else {"is": "str", "value": value.encode(errors="surrogatepass").hex()}
+        if (framework := registry.of_array(value)) and framework.is_plain_array(value):
+            return self.array(value, framework, path)
+        if id(value) in self._ancestors:
+            raise _refusal(path, "contains itself. Track a structure without the cycle")
+        if len(self._ancestors) >= MAX_DEPTH:
+            raise _refusal(path, f"is nested more than {MAX_DEPTH} levels deep. Track a flatter structure")
+        self._ancestors.add(id(value))
+        try:
+            adapter = None if kind in _CONTAINERS else adapter_for(value)
+            return self.object(value, adapter, path) if adapter else self.container(value, path)
+        finally:
+            self._ancestors.discard(id(value))
+
+    def container(self, value: Any, path: Path) -> Any:
+        if isinstance(value, dict):
+            return self.mapping(value, path)
+        if isinstance(value, list | tuple):
+            items = self.items(value, path)
+            return items if isinstance(value, list) else {"is": "tuple", "value": items}
+        if isinstance(value, collections.deque):
+            return {"is": "deque", "maxlen": value.maxlen, "value": self.items(list(value), path)}
+        if isinstance(value, set | frozenset):
+            kind = "set" if isinstance(value, set) else "frozenset"
+            return {"is": kind, "value": sorted((self.key(item, path) for item in value), key=repr)}
+        if isinstance(value, bytes | bytearray):
+            kind = "bytes" if isinstance(value, bytes) else "bytearray"
+            long = len(value) >= _PACK_FROM
+            return {"is": kind, "value": self.packed(np.frombuffer(value, np.uint8), path) if long else value.hex()}
+        if isinstance(value, complex):
+            return {"is": "complex", "value": [self.node(value.real, path), self.node(value.imag, path)]}
+        if isinstance(value, range):
+            return {"is": "range", "value": self.items([value.start, value.stop, value.step], path)}
+        raise _refusal(
+            path,
+            f"is a {type(value).__qualname__}, which pillion cannot save. Give it state_dict() and load_state_dict(), "
+            'track the attributes that change with pillion.attrs(obj, "name"), or leave it out if it never changes',
+        )
+
+    def items(self, values: Any, path: Path) -> Any:
+        kinds = set(map(type, values)) if len(values) >= _PACK_FROM else set()
+        if kinds == {float} or (kinds == {int} and -(1 << 63) <= min(values) <= max(values) < 1 << 63):
+            return {"is": "numbers", "value": self.packed(np.array(values, kinds.pop()), path)}
+        return [self.node(item, (*path, index)) for index, item in enumerate(values)]
+
+    def mapping(self, value: dict[Any, Any], path: Path) -> Any:
+        node: dict[str, Any] = {"is": _MAPPINGS.get(type(value), "dict")}
+        if isinstance(value, collections.defaultdict):
+            node["is"] = "defaultdict"
+            node["factory"] = next((name for name, kind in FACTORIES.items() if kind is value.default_factory), None)
+        if all(type(key) is str and _is_utf8(key) for key in value):
+            node["value"] = {key: self.node(item, (*path, key)) for key, item in value.items()}
+        else:
+            node["value"] = [[self.key(key, path), self.node(item, (*path, key))] for key, item in value.items()]
+        return node
+
+    def key(self, key: Any, path: Path) -> Any:
+        if isinstance(key, np.generic):  # equal to the Python number, and hashed alike
+            key = key.item()
+        elif isinstance(key, tuple | frozenset):
+            kind = "tuple" if isinstance(key, tuple) else "frozenset"
+            items = [self.key(item, path) for item in key]
+            return {"is": kind, "value": items if kind == "tuple" else sorted(items, key=repr)}
+        if not (key is None or type(key) in (bool, int, float, complex, str, bytes)):
+            raise _refusal(path, f"has a key or member of type {type(key).__qualname__}. Use strings or numbers")
+        return {"is": "bytes", "value": key.hex()} if isinstance(key, bytes) else self.node(key, path)
+
+    def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
+        if not self.aside:
+            self.part.objects[path] = adapter, value
+        role, aside = self.role, self.aside
+        node = {"is": "object", "kind": adapter.kind, "type": type_name(type(value))}
+        try:
+            state, extras = adapter.state(value, self.context), adapter.extras(value, self.context)
+        except Untrackable as reason:
+            raise _refusal(path, str(reason)) from None
+        self.role = adapter.role or role
+        node["value"] = self.inner(state, path)
+        if extras is not None:
+            self.aside = True
+            node["extras"] = self.node(extras, (*path, "_extras"))
+        self.role, self.aside = role, aside
+        return node
+
+    def inner(self, state: Any, path: Path) -> Any:
+        """An object and the container that shows its state count as one level."""
+        if type(state) is dict or type(state) is collections.OrderedDict:
+            return self.mapping(state, path)
+        return self.node(state, path)
+
+    def array(self, value: Any, framework: Framework, path: Path) -> Any:
+        spec = _describe(value, framework, path)
+        key = stem = dotted(path[1:] or path).encode(errors="backslashreplace").decode()
+        number = 1
+        while key in self.part.arrays or key == "__metadata__":  # such as "a.b" beside {"a": {"b": ...}}
+            number += 1
+            key = f"{stem}#{number}"
+        self.part.arrays[key] = LiveArray(value, framework, spec, path, self.role, self.aside)
+        return {"is": "array", "value": key}
+
+    def packed(self, values: Any, path: Path) -> Any:
+        aside, self.aside = self.aside, True
+        node = self.array(values, registry.named("numpy"), path)
+        self.aside = aside
+        return node
+
+
+class _OpeningEncoder(_Encoder):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._bytes = self._nodes = 0
+
+    def node(self, value: Any, path: Path) -> Any:
+        self._nodes += 1
+        if self._nodes > _OPENING_NODES:
+            raise TooLarge
+        return super().node(value, path)
+
+    def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
+        if (state := adapter.opening(value, self.context)) is MISSING:
+            return _KEEP
+        node = {"is": "object", "kind": adapter.kind, "type": type_name(type(value))}
+        return {**node, "value": self.inner(state, path)}
+
+    def array(self, value: Any, framework: Framework, path: Path) -> Any:
+        spec = _describe(value, framework, path)
+        weight = dtypes.is_inexact(spec.dtype) and math.prod(spec.shape) > 1
+        if weight or self._bytes + spec.nbytes > _OPENING_BYTES:
+            return _KEEP
+        return self._inline(value, framework, spec)
+
+    def packed(self, values: Any, path: Path) -> Any:
+        if self._bytes + values.nbytes > _OPENING_BYTES:
+            raise TooLarge
+        framework = registry.named("numpy")
+        return self._inline(values, framework, framework.describe(values))
+
+    def _inline(self, value: Any, framework: Framework, spec: ArraySpec) -> Any:
+        self._bytes += spec.nbytes
+        data = base64.b64encode(framework.to_numpy(value).tobytes()).decode()
+        return {"is": "inline", "framework": framework.name, **asdict(spec), "value": data}
+
+
+def _describe(value: Any, framework: Framework, path: Path) -> ArraySpec:
+    try:
+        return framework.describe(value)
+    except Untrackable as reason:
+        raise _refusal(path, str(reason)) from None
+
+
+def _is_utf8(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def _refusal(path: Path, reason: str) -> Untrackable:
+    return Untrackable(f"{dotted(path)} {reason}.")

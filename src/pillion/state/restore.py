@@ -1,0 +1,238 @@
+"""Puts saved values into live objects in two steps: plan everything, which may refuse, and only then change it."""
+
+import collections
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pillion.errors import StateMismatch, Untrackable, listing
+from pillion.frameworks import registry
+from pillion.frameworks.base import MISSING, Context, Framework, Path, SavedArray, SavedObject, Thunk, dotted
+from pillion.state.adapters import adapter_for, adapter_named, type_name
+from pillion.state.decode import KEEP
+
+
+@dataclass
+class Restoration:
+    """What the planners of one restore share."""
+
+    source: str
+    """Where the values come from, for messages."""
+    objects: Callable[[], list[Any]] = list
+    """Lists every tracked object that has an adapter."""
+    opening: bool = False
+    fallible: set[str] = field(default_factory=set)
+    """Parts whose restore runs the user's own code."""
+    claims: dict[Hashable, Any] = field(default_factory=dict)
+    """The saved value that each live array or container is going to take."""
+    homes: dict[Hashable, Thunk] = field(default_factory=dict)
+    """Where each saved array ends up, so that ties survive."""
+    thunks: dict[Hashable, Thunk] = field(default_factory=dict)
+    examples: dict[str, list[Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Restorer:
+    context: Context
+    shared: Restoration
+    path: Path = ()
+    lenient: bool = False
+    anew: bool = False
+
+    def plan(self, saved: Any, live: Any, *keys: Any) -> Thunk:
+        if (saved is None or type(saved) in (bool, int, float, str)) and (self.lenient or not _is_weighty(live)):
+            return lambda: saved
+        return (replace(self, path=(*self.path, *keys)) if keys else self)._plan(saved, live)
+
+    def plan_anew(self, saved: Any, live: Any, *keys: Any) -> Thunk:
+        return replace(self, lenient=True, anew=True).plan(saved, live, *keys)
+
+    def plan_loosely(self, saved: Any, live: Any, *keys: Any) -> Thunk:
+        return replace(self, lenient=True).plan(saved, live, *keys)
+
+    def examples(self, saved: SavedObject) -> list[Any]:
+        if saved.type not in self.shared.examples:
+            found = [value for value in self.shared.objects() if type_name(type(value)) == saved.type]
+            self.shared.examples[saved.type] = found
+        return self.shared.examples[saved.type]
+
+    def mismatch(self, problem: str, *keys: Any) -> StateMismatch:
+        return StateMismatch(
+            f"{dotted((*self.path, *keys))} {problem}, so {self.shared.source} cannot be restored into it. "
+            'Build it as it was when the run began, or start afresh: in another folder, or with resume="fresh".'
+        )
+
+    def _plan(self, saved: Any, live: Any) -> Thunk:
+        if saved is KEEP:
+            if live is MISSING:
+                raise self.mismatch("is gone")
+            return lambda: live
+        if isinstance(saved, SavedArray):
+            return self._array(saved, live)
+        if isinstance(saved, SavedObject):
+            return self._object(saved, live)
+        if isinstance(saved, dict) and isinstance(live, dict):
+            return self._once_per_container(saved, live, Restorer._mapping)
+        if isinstance(saved, _SEQUENCES) and isinstance(live, _SEQUENCES):
+            return self._once_per_container(saved, live, Restorer._sequence)
+        if not self.lenient and _is_weighty(live):
+            raise self.mismatch(f"is a {type(live).__name__}, and was saved as a {type(saved).__name__}")
+        if isinstance(saved, dict):
+            return replace(self, anew=True)._mapping(saved, {})
+        if isinstance(saved, _SEQUENCES):
+            return replace(self, anew=True)._sequence(saved, ())
+        if isinstance(saved, set | bytearray) and type(live) is type(saved) and not self.anew:
+            return lambda: _refill(live, saved)
+        return lambda: copy.copy(saved)
+
+    def _once_per_container(self, saved: Any, live: Any, plan: Callable[..., Thunk]) -> Thunk:
+        """One live container can stand under two names, whose values may since have gone separate ways."""
+        if self.anew or isinstance(live, tuple):
+            return plan(self, saved, live)
+        if id(live) not in self.shared.claims:
+            self.shared.claims[id(live)] = saved, live  # holding it keeps its id from being reused
+            self.shared.thunks[id(live)] = functools.cache(plan(self, saved, live))
+        if self.shared.claims[id(live)][0] is saved or self.shared.claims[id(live)][0] == saved:
+            return self.shared.thunks[id(live)]
+        return plan(replace(self, anew=True), saved, live)
+
+    def _mapping(self, saved: dict[Any, Any], live: dict[Any, Any]) -> Thunk:
+        if not self.lenient:
+            added = [key for key, value in live.items() if key not in saved and _is_weighty(value)]
+            gone = [key for key, value in saved.items() if key not in live and _is_weighty(value)]
+            if live and (added or gone):
+                raise self.mismatch(
+                    f"has other entries than were saved (only in the checkpoint: {listing(gone, 4)}; "
+                    f"only in the script: {listing(added, 4)})"
+                )
+        items = {key: self.plan(value, live.get(key, MISSING), key) for key, value in saved.items()}
+
+        def restore() -> Any:
+            values = {key: item() for key, item in items.items()}
+            custom = type(live) is not dict and type(saved) in (dict, collections.defaultdict)
+            target = copy.copy(live if custom else saved) if self.anew else live
+            target.clear()
+            for key, value in values.items():
+                target[key] = value
+            return target
+
+        return restore
+
+    def _sequence(self, saved: Any, live: Any) -> Thunk:
+        if not self.lenient and len(live) not in (0, len(saved)) and _is_weighty(live):
+            raise self.mismatch(f"has {len(live)} items, and was saved with {len(saved)}")
+        numbers = set(map(type, saved)) <= {int, float}  # a long history needs no plan for each item
+        pairs = zip(() if numbers else saved, itertools.chain(live, itertools.repeat(MISSING)), strict=False)
+        plans = [self.plan(item, counterpart, index) for index, (item, counterpart) in enumerate(pairs)]
+
+        def items() -> list[Any]:
+            return list(saved) if numbers else [plan() for plan in plans]
+
+        if isinstance(saved, tuple):
+            kind = type(live) if type(live).__name__ == "Size" else tuple
+            return lambda: kind(items())
+        if self.anew or not isinstance(live, type(saved)):
+            return lambda: items() if isinstance(saved, list) else collections.deque(items(), saved.maxlen)
+        return lambda: _refill(live, items())
+
+    def _array(self, saved: SavedArray, live: Any) -> Thunk:
+        framework = registry.of_array(live)
+        if framework is None:
+            if not self.lenient and _is_weighty(live):
+                raise self.mismatch(f"is a {type(live).__name__}, and was saved as an array")
+            return self._new_array(saved, MISSING)
+        try:
+            spec = framework.describe(live)
+        except Untrackable:  # such as a buffer that was donated
+            spec = None
+        fits = spec is not None and (spec.shape, spec.dtype) == (saved.spec.shape, saved.spec.dtype)
+        if spec and not fits and not self.lenient:
+            raise self.mismatch(f"is {spec}, and was saved as {saved.spec}")
+        if self.anew or not fits or not framework.mutable or (framework.name != saved.framework and self.lenient):
+            return self._new_array(saved, live, None if self.lenient else framework)
+        identity = framework.identity(live)
+        if (
+            self.shared.claims.setdefault(identity, (saved.identity, live))[0] != saved.identity
+            and not self.shared.opening
+        ):
+            return self._new_array(saved, live)
+        fill = functools.cache(lambda: framework.overwrite(saved, live))
+        self.shared.homes.setdefault(saved.identity, fill)
+        return fill
+
+    def _new_array(self, saved: SavedArray, like: Any, framework: Framework | None = None) -> Thunk:
+        if framework is None:
+            if not registry.installed(saved.framework):
+                raise self.mismatch(f"was saved from {saved.framework}, which is not installed")
+            framework = registry.named(saved.framework)
+        build = functools.cache(lambda: framework.build(saved, like))
+        if not framework.mutable:  # donation needs each array to have a buffer of its own
+            return build
+        return lambda: self.shared.homes.setdefault(saved.identity, build)()
+
+    def _object(self, saved: SavedObject, live: Any) -> Thunk:
+        adapter = adapter_named(saved.kind)
+        if adapter is None:
+            raise self.mismatch(f"was saved as a {saved.type}, whose framework the script has not imported")
+        if adapter.in_place and (live is MISSING or not adapter.accepts(live)):
+            found = "missing" if live is MISSING else f"a {type(live).__name__}"
+            raise self.mismatch(f"is {found}, and was saved as a {saved.type}, which only the script can build")
+        if adapter.may_fail:
+            self.shared.fallible.add(self.path[0])
+        # An object with an identity is the one to restore, even inside a container that is built anew.
+        planner = replace(self, anew=False) if adapter.in_place and adapter.role else self
+        return (adapter.plan_opening if self.shared.opening else adapter.plan)(saved, live, planner)
+
+
+_SEQUENCES = (list, tuple, collections.deque)
+
+
+def _is_weighty(value: Any) -> bool:
+    """Whether a value holds arrays or objects, as against plain values that may change type as they please."""
+    if value is None or value is MISSING or isinstance(value, str | int | float | bytes | set):
+        return False
+    if isinstance(value, SavedArray | SavedObject) or registry.of_array(value):
+        return True
+    if isinstance(value, (dict, *_SEQUENCES)):
+        return any(map(_is_weighty, value.values() if isinstance(value, dict) else value))
+    return adapter_for(value) is not None
+
+
+def _refill(container: Any, values: Any) -> Any:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(values)
+    return container
+
+
+def build(saved: Any, framework: str | None = None) -> Any:
+    """A value for a reader: an object becomes its state, and arrays come in their own framework if it is there."""
+    built: dict[Hashable, Any] = {}
+
+    def node(value: Any) -> Any:
+        if isinstance(value, SavedArray):
+            if value.identity not in built:
+                name = framework or value.framework
+                built[value.identity] = registry.named(name if registry.installed(name) else "numpy").build(value)
+            return built[value.identity]
+        if isinstance(value, SavedObject):
+            state = node(value.state)
+            if value.kind == "namedtuple" and isinstance(state, dict):
+                return _record_type(tuple(map(str, state)))(*state.values())
+            return state
+        if isinstance(value, dict):
+            for key, item in value.items():
+                value[key] = node(item)
+            return value
+        if isinstance(value, collections.deque):
+            return collections.deque(map(node, value), value.maxlen)
+        return type(value)(map(node, value)) if isinstance(value, list | tuple) else value
+
+    return node(saved)
+
+
+@functools.lru_cache(256)
+def _record_type(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Record", fields, rename=True)

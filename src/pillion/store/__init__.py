@@ -1,0 +1,1 @@
+"""The run folder on disk. This layer knows bytes, not frameworks."""

@@ -1,0 +1,124 @@
+"""Finding and reading checkpoints."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
+from pillion.store import dtypes, files, manifest, tensorfile
+from pillion.store.manifest import ArrayRecord, Kind, PartRecord
+
+_NAME = re.compile(r"step-[0-9]{8,}-([0-9]{4,9})-([0-9]{4,12})")
+
+
+def checkpoint_name(step: int, attempt: int, serial: int) -> str:
+    return f"step-{step:08d}-{attempt:04d}-{serial:04d}"
+
+
+def checkpoint_paths(root: Path) -> list[Path]:
+    """Committed checkpoints, oldest first. Attempt and serial order them: a run can go back to an earlier step."""
+    with files.explained("list", root):
+        names = os.listdir(root) if root.is_dir() else []
+    found = [(int(match[1]), int(match[2]), name) for name in names if (match := _NAME.fullmatch(name))]
+    return [root / name for _, _, name in sorted(found)]
+
+
+class SavedCheckpoint:
+    """A checkpoint on disk, whose manifest has been verified."""
+
+    def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
+        self.path = path
+        self.name = path.name
+        self.manifest = content or manifest.read(path)
+        self.step: int = self.manifest["step"]
+        self.epoch: int = self.manifest["epoch"]
+        self.kind: Kind = self.manifest["kind"]
+        self.metrics: dict[str, float] = self.manifest["metrics"]
+        """The scores given at this very step."""
+        self.labels: dict[str, Any] = self.manifest["labels"]
+        self.healthy = not self.manifest["nonfinite"]
+        self._verified: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} checkpoint at step {self.step}: {self.path}>"
+
+    @property
+    def parts(self) -> list[str]:
+        return [name for name in self.manifest["parts"] if not name.startswith("_")]
+
+    def part(self, name: str, rank: int = 0) -> PartRecord:
+        if name not in self.manifest["parts"]:
+            raise NotFound(
+                f"{self.path} has no part {name!r}. Its parts are: {listing(self.parts, 30)}."
+                + did_you_mean(str(name), self.parts)
+            )
+        record = self.manifest["parts"][name]
+        return record.get("ranks", {}).get(str(rank), record)
+
+    def verify(self, part: str | None = None) -> None:
+        """Compare the files of one part, or all files, with their checksums."""
+        names = set(self.manifest["files"])
+        if part is not None:
+            names = {chunk["file"] for array in self.part(part)["arrays"].values() for chunk in array["chunks"]}
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self._verify_file, sorted(names - self._verified)))
+
+    def _verify_file(self, name: str) -> None:
+        path, expected = self.path / name, self.manifest["files"][name]
+        with files.explained("read", path):
+            try:
+                size = path.stat().st_size
+            except FileNotFoundError:
+                raise CorruptCheckpoint(f"{path} is missing.") from None
+            if size != expected["size"]:
+                raise CorruptCheckpoint(f"{path} is damaged: it has {size} bytes, not {expected['size']}.")
+            if tensorfile.checksum(path) != expected["checksum"]:
+                raise CorruptCheckpoint(f"{path} is damaged: its checksum is wrong.")
+        self._verified.add(name)
+
+
+class ArrayReader:
+    """Reads arrays, or regions of them, out of a checkpoint's chunks."""
+
+    def __init__(self, checkpoint: SavedCheckpoint, rank: int = 0) -> None:
+        self._folder = checkpoint.path
+        self._rank = rank
+        self._files: dict[str, tensorfile.TensorFile] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def read_into(self, array: ArrayRecord, out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
+        """Fill `out` with the region of its shape that starts at `offset`. Reads only the chunks that overlap it."""
+        origin = list(offset or [0] * out.ndim)
+        chunks = array["chunks"]
+        if array["layout"] == "per_rank":
+            chunks = [chunk for chunk in chunks if chunk.get("rank") == self._rank] or chunks[:1]
+        for chunk in chunks:
+            if chunk["offset"] == origin and tuple(chunk["shape"]) == out.shape and out.flags.c_contiguous:
+                self._file(chunk["file"]).read_into(chunk["key"], dtypes.as_bytes(out))
+                continue
+            source, target = [], []
+            for start, length, want, wanted in zip(chunk["offset"], chunk["shape"], origin, out.shape, strict=True):
+                low, high = max(start, want), min(start + length, want + wanted)
+                source.append(slice(low - start, high - start))
+                target.append(slice(low - want, high - want))
+            if all(span.start < span.stop for span in source):
+                whole = np.empty(chunk["shape"], out.dtype)
+                self._file(chunk["file"]).read_into(chunk["key"], dtypes.as_bytes(whole))
+                out[tuple(target)] = whole[tuple(source)]
+
+    def _file(self, name: str) -> tensorfile.TensorFile:
+        if name not in self._files:
+            with files.explained("read", self._folder / name):
+                self._files[name] = tensorfile.TensorFile(self._folder / name)
+        return self._files[name]

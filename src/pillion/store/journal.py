@@ -1,0 +1,114 @@
+"""Writing one attempt's journal: append-only, one event a line, off the training thread."""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+
+from pillion.events import Event, Metrics
+from pillion.store import files
+
+FLUSH_EVERY = 0.2
+
+
+@dataclass(slots=True)
+class Mark:
+    """A place in the journal. It is filled in when the writer gets there."""
+
+    event: int = 0
+    offset: int = 0
+
+
+class Journal:
+    """`append` may be called from any thread and never waits. Values on a device are fetched by the writer."""
+
+    def __init__(self, path: Path, on_error: Callable[[OSError], None]) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        files.sync_directory(path.parent)
+        self._on_error = on_error
+        self._queue: deque[Event | Mark] = deque()
+        self._unwritten = bytearray()
+        self._events = self._offset = 0
+        self._writing = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, name="pillion-journal", daemon=True)
+        self._thread.start()
+        self.append: Callable[[Event], None] = self._queue.append
+
+    def mark(self) -> Mark:
+        mark = Mark()
+        self._queue.append(mark)
+        return mark
+
+    def flush(self) -> None:
+        """Write all that was appended. What the disk refuses is kept for the next try."""
+        with self._writing:
+            for _ in range(len(self._queue)):
+                entry = self._queue.popleft()
+                if isinstance(entry, Mark):
+                    entry.event, entry.offset = self._events, self._offset
+                    continue
+                line = encode(entry)
+                self._unwritten += line
+                self._events += 1
+                self._offset += len(line)
+            while self._unwritten:
+                del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+
+    def sync(self) -> None:
+        self.flush()
+        files.sync(self._descriptor)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        try:
+            self.sync()
+        finally:
+            os.close(self._descriptor)
+
+    def _keep_writing(self) -> None:
+        failing = False
+        while not self._closing.wait(FLUSH_EVERY):
+            try:
+                self.flush()
+                failing = False
+            except OSError as error:
+                if not failing:
+                    self._on_error(error)
+                failing = True
+
+
+def encode(event: Event) -> bytes:
+    """Strictly valid JSON: NaN and the infinities become strings."""
+    record: dict[str, Any] = {"type": event.type, "step": event.step, "time": round(event.time, 4)}
+    if isinstance(event, Metrics):
+        record["values"] = event.values
+    else:
+        record.update((name, getattr(event, name)) for name in event.__dataclass_fields__ if name not in record)
+    try:
+        return pydantic_core.to_json(record, inf_nan_mode="strings", fallback=_fetch) + b"\n"
+    except (pydantic_core.PydanticSerializationError, UnicodeError):
+        return pydantic_core.to_json(_encodable(record), inf_nan_mode="strings", fallback=_fetch) + b"\n"
+
+
+def _fetch(value: Any) -> float:
+    # A device error surfaces in the training thread too; the journal must outlive it to record the failure.
+    with contextlib.suppress(RuntimeError):
+        return float(value)
+    return float("nan")
+
+
+def _encodable(value: Any) -> Any:
+    """Spell out lone surrogates, which paths and error messages can hold and UTF-8 cannot."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    return [_encodable(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,167 @@
+"""The manifest: what a checkpoint holds, in a form that serves any number of ranks."""
+
+import functools
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NotRequired
+
+import pydantic_core
+import xxhash
+from annotated_types import Ge
+from typing_extensions import TypedDict
+
+from pillion.errors import CorruptCheckpoint, StorageError, listing
+from pillion.store import dtypes, files
+
+NAME = "manifest.json"
+HASH = "xxh3_64"
+FEATURES: frozenset[str] = frozenset()
+"""Additions to the format that this reader knows. It refuses a manifest that lists another."""
+
+Kind = Literal["resume", "best", "final", "crash"]
+Count = Annotated[int, Ge(0)]
+
+_SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
+_FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+
+
+class Chunk(TypedDict):
+    offset: list[Count]
+    shape: list[Count]
+    file: str
+    key: str
+    rank: NotRequired[Count]
+
+
+class ArrayRecord(TypedDict):
+    dtype: str
+    shape: list[Count]
+    framework: str
+    layout: Literal["replicated", "sharded", "per_rank"]
+    chunks: list[Chunk]
+    traits: NotRequired[dict[str, Any]]
+    """What the framework needs beside the bytes, such as a random key's implementation."""
+
+
+class PartRecord(TypedDict):
+    structure: Any
+    arrays: dict[str, ArrayRecord]
+    ranks: NotRequired[dict[str, "PartRecord"]]
+    """The whole part again, for each rank whose structure differs from that of rank 0."""
+
+
+class FileRecord(TypedDict):
+    size: Count
+    checksum: str
+
+
+class JournalRecord(TypedDict):
+    event: Count
+    offset: Count
+
+
+class Header(TypedDict):
+    """What is known of a checkpoint before its arrays are written."""
+
+    kind: Kind
+    step: Count
+    epoch: Count
+    batch: Count
+    attempt: Count
+    serial: Count
+    time: float
+    metrics: dict[str, float]
+    labels: dict[str, Any]
+    needs: list[str]
+    """The checkpoints that ended earlier phases. A resume from this one reads them too."""
+
+
+class Manifest(Header):
+    format: int
+    features: list[str]
+    hash: str
+    world_size: Count
+    journal: JournalRecord
+    nonfinite: list[str]
+    """Weights, buffers and moments that had turned NaN or infinite."""
+    files: dict[str, FileRecord]
+    parts: dict[str, PartRecord]
+
+
+def seal(manifest: Manifest) -> bytes:
+    """JSON whose first member is the checksum of all the bytes after it."""
+    rest = pydantic_core.to_json(manifest, inf_nan_mode="strings")[1:] + b"\n"
+    return b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    with files.explained("read", path):
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise CorruptCheckpoint(f"{path} is missing.") from None
+    try:
+        manifest = _parse(data)
+    except ValueError as error:
+        # A newer format may be sealed or shaped in another way, and must not be taken for damage.
+        _refuse_newer(_leniently(data), path)
+        raise CorruptCheckpoint(f"{path} is damaged: {str(error).splitlines()[0]}.") from None
+    _refuse_newer(manifest, path)
+    return manifest
+
+
+def _parse(data: bytes) -> Manifest:
+    sealed = _SEAL.match(data)
+    if not sealed or xxhash.xxh3_64_hexdigest(data[sealed.end() :]) != sealed[1].decode():
+        raise ValueError("its checksum is wrong")
+    manifest: Manifest = _validator().validate_json(data)
+    if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
+        raise ValueError("it names a file outside the checkpoint")
+    for part in manifest["parts"].values():
+        for version in (part, *part.get("ranks", {}).values()):
+            for key, array in version["arrays"].items():
+                if not _is_consistent(array, manifest["files"]):
+                    raise ValueError(f"its record of the array {key!r} is inconsistent")
+    return manifest
+
+
+def _is_consistent(array: ArrayRecord, known_files: dict[str, FileRecord]) -> bool:
+    shape, elements = array["shape"], 0
+    for chunk in array["chunks"]:
+        size = math.prod(chunk["shape"])
+        if (
+            chunk["file"] not in known_files
+            or size > known_files[chunk["file"]]["size"]
+            or not len(chunk["offset"]) == len(chunk["shape"]) == len(shape)
+            or any(
+                start + length > limit
+                for start, length, limit in zip(chunk["offset"], chunk["shape"], shape, strict=True)
+            )
+        ):
+            return False
+        elements += size
+    copies = len(array["chunks"]) if array["layout"] == "per_rank" else 1
+    return array["dtype"] in dtypes.KNOWN and bool(array["chunks"]) and elements == copies * math.prod(shape)
+
+
+def _leniently(data: bytes) -> dict[str, Any]:
+    try:
+        return {"format": json.loads(data)["format"]}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return {}
+
+
+def _refuse_newer(manifest: Manifest | dict[str, Any], path: Path) -> None:
+    files.refuse_newer(manifest.get("format"), path)
+    if unknown := sorted({*manifest.get("features", ()), manifest.get("hash", HASH)} - FEATURES - {HASH}):
+        raise StorageError(f"{path} needs {listing(unknown)}, which this pillion lacks. Upgrade it. Nothing was moved.")
+
+
+@functools.cache
+def _validator() -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Manifest)

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
+    JAX_NUM_CPU_DEVICES="4",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+)
+for name in [name for name in os.environ if name.startswith(("PILLION_", "SLURM_", "TORCHELASTIC_"))]:
+    del os.environ[name]
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+pytest.register_assert_rewrite("tests.harness")
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where a run can go."""
+    return tmp_path / "run"
