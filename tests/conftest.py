@@ -15,7 +15,9 @@ os.environ.update(
 for name in [name for name in os.environ if name.startswith(("PILLION_", "SLURM_", "TORCHELASTIC_"))]:
     del os.environ[name]
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("tests.harness")
 

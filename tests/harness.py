@@ -249,7 +249,10 @@ def attempt(script, path, at=None, *, how=sigkill_once_saved, every=1, plugins=N
 def history_of(path, names):
     run = pillion.open(path)
     series = {name: run.metric(name) for name in names}
-    return {name: list(zip(each.steps.tolist(), map(repr, each.values.tolist()), strict=True)) for name, each in series.items()}
+    return {
+        name: list(zip(each.steps.tolist(), map(repr, each.values.tolist()), strict=True))
+        for name, each in series.items()
+    }
 
 
 def assert_exact(script, path, kills, expected=None, **options):

@@ -8,7 +8,16 @@ import pillion
 from pillion.store import lineage, manifest
 
 for name in (
-    *("pytest", "hypothesis", "torch", "torch._dynamo", "torch.profiler._cupti_monitor", "jax", "optax", "tests.harness"),
+    *(
+        "pytest",
+        "hypothesis",
+        "torch",
+        "torch._dynamo",
+        "torch.profiler._cupti_monitor",
+        "jax",
+        "optax",
+        "tests.harness",
+    ),
     *("pillion.frameworks.numpy", "pillion.frameworks.torch", "pillion.frameworks.jax"),
 ):
     with contextlib.suppress(ImportError):

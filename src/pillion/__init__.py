@@ -1,20 +1,26 @@
-"""Kill your training loop at any moment, run it again, and it ends with the same weights."""
+"""Kill your training loop at any moment, run it again, and it ends with the same weights.
 
-from pillion.errors import (
-    ConfigMismatch,
-    CorruptCheckpoint,
-    Diverged,
-    Paused,
-    PillionError,
-    PillionWarning,
-    RunLocked,
-    StateMismatch,
-)
-from pillion.frameworks.selection import attrs, trainable
-from pillion.history.reader import open
-from pillion.plugins.base import Plugin, Sink, plugin
-from pillion.plugins.checkpoint import Checkpoint
-from pillion.plugins.finite_check import FiniteCheck
-from pillion.plugins.progress import Progress
-from pillion.run.metrics import Mean, Sum
-from pillion.run.run import Run
+The public names are listed in `__init__.pyi`. Each is imported on first use, so that reading a run does not pay for
+the plugins, nor the command line for either.
+"""
+
+import importlib as _importlib
+import pathlib as _pathlib
+
+_STUB = _pathlib.Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8").splitlines()
+_HOMES = {words[-1]: words[1] for words in map(str.split, _STUB) if words[:1] == ["from"]}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name == "jax":
+        return _importlib.import_module("pillion.jax")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pillion' has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -91,6 +91,15 @@ class Skip(Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class RolledBack(Event):
+    """The weights went back to an earlier step, and the data and the step count went on."""
+
+    type = "rollback"
+    to_step: int
+    reason: str
+
+
+@dataclass(slots=True, kw_only=True)
 class Saved(Event):
     """A checkpoint is durable."""
 
@@ -131,6 +140,5 @@ class End(Event):
     """What the code after the last loop did, so that a rerun does not do it twice: `checkpoint`, `once`, `logged`."""
 
 
-EVENT_TYPES: dict[str, type[Event]] = {
-    kind.type: kind for kind in (Start, Position, Metrics, Scores, Stats, Media, Epoch, Skip, Saved, Audit, Notice, End)
-}
+_KINDS = (Start, Position, Metrics, Scores, Stats, Media, Epoch, Skip, RolledBack, Saved, Audit, Notice, End)
+EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in _KINDS}

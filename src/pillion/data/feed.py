@@ -1,7 +1,7 @@
 """The protocol of the ways to bring data to a position."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 LIKELY_CAUSES = (
     "Likely causes: the data has changed; the code before run.batches reads the weights; an index array is shuffled "

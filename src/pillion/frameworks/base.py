@@ -108,7 +108,6 @@ class Planner(Protocol):
     def anew(self) -> bool:
         """Whether the live value is only a pattern, and must be left as it is."""
 
-
     def plan(self, saved: Any, live: Any, *keys: Any) -> Thunk:
         """Restore in place where the live value allows it."""
 
@@ -157,6 +156,9 @@ class Adapter(ABC):
         """Hyperparameters that the script chose and a restore overwrites."""
         return {}
 
+    def role_of(self, value: Any) -> Role | None:
+        return self.role
+
     def counts(self, value: Any) -> dict[str, int]:
         """A model's total and trainable parameters."""
         return {}
@@ -186,7 +188,6 @@ class Loader(Protocol):
     def caveat(self) -> str | None:
         """Why a resume from the present state cannot be exact."""
 
-
     def start(self, indices: Callable[[], Iterator[Any]] | None, done: int | None) -> Iterator[Any]:
         """Begin a pass. With `done`, continue one after that many batches, and draw from no generator."""
 
@@ -204,6 +205,9 @@ class Gradient(NamedTuple):
 
 class Companion:
     """A framework's share of one run: hooks on the tracked objects, and whatever must be undone at the end."""
+
+    before_update: Callable[[str, Any], None] | None = None
+    """To be called with a tracked optimizer's name and the optimizer, just before it steps."""
 
     def watch(self, objects: Mapping[Path, Any]) -> None:
         """Called with all tracked objects that have an adapter, whenever they change."""

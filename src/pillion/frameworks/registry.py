@@ -19,6 +19,11 @@ def named(name: str) -> Framework:
     return framework
 
 
+def extension(framework: Framework | str, module: str) -> Any:
+    """One optional job, such as averaging or export, as `frameworks/<framework>/<module>.py` does it."""
+    return importlib.import_module(f"pillion.frameworks.{getattr(framework, 'name', framework)}.{module}")
+
+
 def installed(name: str) -> bool:
     return name in NAMES and (sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None)
 

@@ -22,8 +22,18 @@ class Plugin:
     def on_start(self, run: RunView) -> None:
         """An attempt begins. Nothing is tracked or restored yet."""
 
+    def parts(self, run: RunView) -> Mapping[str, Any]:
+        """Things to track under their own names, such as an average. Asked before each outermost loop restores."""
+        return {}
+
     def on_loop(self, run: RunView) -> None:
         """An outermost loop is about to train. All state, this plugin's too, has been restored."""
+
+    def on_item(self, run: RunView, item: Any, waited: float) -> None:
+        """`run.batches` is about to yield this item, which took so many seconds to fetch."""
+
+    def on_update(self, run: RunView, check: Check, optimizer: str) -> None:
+        """A tracked PyTorch optimizer is about to step, so its gradients are final."""
 
     def on_check(self, run: RunView, check: Check) -> str | None:
         """Return a reason to make `run.check` fail."""

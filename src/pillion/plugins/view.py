@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from pillion.events import Event
+from pillion.events import Event, Position
 from pillion.store.checkpoint import SavedCheckpoint
 
 
@@ -68,6 +68,23 @@ class RunView(Protocol):
 
     @property
     def last_save(self) -> SaveClock: ...
+
+    @property
+    def position(self) -> Position | None:
+        """The counters with the loop's budget and the length of the pass. None outside a loop."""
+
+    @property
+    def tracked(self) -> Mapping[str, Any]:
+        """What the script tracks, as it is now."""
+
+    def arrays(self, part: str) -> dict[str, Any]:
+        """A tracked part's live arrays, under the names that they have in a checkpoint."""
+
+    def weights(self) -> dict[str, Any]:
+        """The live floating-point arrays of the tracked models by path, without optimizer state."""
+
+    def settings(self) -> dict[str, Any]:
+        """The hyperparameters of the tracked optimizers and schedulers by path, such as `optimizer.lr`."""
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Like `run.log`: for values that a second run would reproduce."""

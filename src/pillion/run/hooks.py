@@ -16,6 +16,9 @@ class Hooks:
     def __init__(self, plugins: Sequence[Plugin]) -> None:
         self.plugins = plugins
         self.on_start = self._overriding("on_start")
+        self.parts = self._overriding("parts")
+        self.on_item = self._overriding("on_item")
+        self.on_update = self._overriding("on_update")
         self.on_loop = self._overriding("on_loop")
         self.on_check = self._overriding("on_check")
         self.on_metrics = self._overriding("on_metrics")

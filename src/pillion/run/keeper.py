@@ -6,25 +6,31 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pillion.errors import UsageError
-from pillion.run import notebook
+from pillion.run import notebook, rehearsal
 from pillion.run.attempt import Options
 from pillion.run.cursor import Budget
 from pillion.run.lifecycle import Lifecycle
 from pillion.run.loops import Loops
 from pillion.run.tracked import Tracked
+from pillion.store.folder import RunFolder
 
 _in_notebook: weakref.WeakValueDictionary[Path, "Keeper"] = weakref.WeakValueDictionary()
 
 
 class Keeper:
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options = rehearsal.adjust(options)
+        self._rehearsing = self.options is not options
         self.is_open = False
         self._life: Lifecycle | None = None
         self._tracked = Tracked()
         self._cell: int | None = None
         self._loop_cell: int | None = None
         self._stop_watching: Callable[[], None] = lambda: None
+
+    def relocate(self, choose: Callable[[Options], Path]) -> None:
+        if not self._rehearsing:
+            self.options.folder = RunFolder(choose(self.options))
 
     def start(self) -> None:
         if self.is_open and self._cell == notebook.cell():

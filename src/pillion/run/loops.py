@@ -134,11 +134,14 @@ class Loops:
             goes_on = self.boundary(budget) and not session.cursor.ending
             if not goes_on and not (budget.loop == "batches" and self._is_at_its_end(current)):
                 return False
+            began = time.perf_counter()
             items = current.items()
             item = next(items, _END) if accumulate is None else list(itertools.islice(items, accumulate)) or _END
             if item is _END:
                 return True
             session.in_step = True
+            for hook in session.hooks.on_item:
+                hook(session.view, item, time.perf_counter() - began)
             yield item
             del item  # or the last batch would live on while the next is loaded
             self._phases.complete_step()

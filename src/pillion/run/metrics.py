@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pillion.errors import UsageError
@@ -87,7 +88,8 @@ class Values(Mapping[str, float]):
 
 
 class Window:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.values: dict[str, Any] = {}
         self.media: list[tuple[str, Any]] = []
         self.scored: set[str] = set()
@@ -110,7 +112,7 @@ class Window:
 
     def add_scores(self, metrics: Mapping[Any, Any]) -> dict[str, float]:
         """Waits for the values, and returns them by their flat names."""
-        own = Window()
+        own = Window(self.folder)
         own.add(metrics)
         for name, value in own.values.items():
             self.values[name] = _combined(self.values[name], value, name) if name in self.values else value

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from pillion import console
-from pillion.errors import UsageError
+from pillion.errors import UsageError, listing
 from pillion.run.checkpointer import Staged
 from pillion.run.cursor import Budget
 from pillion.run.resume import Resume
@@ -90,6 +90,7 @@ class Phases:
         if not self.can_follow(budget):
             raise _not_a_phase(budget, f"comes after {self.entered[-1]}")
         session.window.discard(session.logged_before)
+        self._track_plugin_parts()
         repeats = self.resume.enter(budget)
         cursor = session.cursor
         if not repeats and cursor.ending != "stop":
@@ -105,6 +106,15 @@ class Phases:
             self.on_decided(has_work)
         return has_work
 
+    def _track_plugin_parts(self) -> None:
+        session, tracked = self._session, self._session.tracked
+        for hook in session.hooks.parts:
+            things = hook(session.view)
+            if taken := things.keys() & (tracked.things.keys() - tracked.of_plugins):
+                raise UsageError(f"A plugin saves a part named {listing(taken)}. Track yours under another name.")
+            tracked.add({name: value for name, value in things.items() if name not in tracked.things})
+            tracked.of_plugins.update(things)
+
     def go_live(self) -> None:
         """From here on, every step is new."""
         session = self._session
@@ -112,6 +122,8 @@ class Phases:
         self._signals.can_wait = self.has_trained = True
         self.broke_off, session.logged_before = False, set()
         session.tracked.watch(session.tracked.encode())
+        for companion in session.tracked.companions() if session.hooks.on_update else ():
+            companion.before_update = session.before_update
         for hook in session.hooks.on_loop:
             hook(session.view)
         self.vigil.begin()

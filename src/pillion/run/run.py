@@ -50,16 +50,14 @@ class Run:
     def new(cls, root: str | os.PathLike[str], **options: Any) -> Self:
         """A run in the next free `root/run-0001`. A requeued SLURM job or restarted torchrun finds its own again."""
         run = cls(root, **options)
-        settings = run._keeper.options
-        settings.folder = RunFolder(naming.next_folder(Path(root).expanduser(), settings.launch))
+        run._keeper.relocate(lambda given: naming.next_folder(Path(root).expanduser(), given.launch))
         return run
 
     @classmethod
     def for_config(cls, root: str | os.PathLike[str], config: Any, **options: Any) -> Self:
         """A run in a folder named by the config's hash, for sweeps. Keys in `allow_change` do not count."""
         run = cls(root, config=config, **options)
-        settings = run._keeper.options
-        settings.folder = RunFolder(Path(root) / configs.digest(settings.config, settings.allow_change)[:12])
+        run._keeper.relocate(lambda given: Path(root, configs.digest(given.config, given.allow_change)[:12]))
         return run
 
     def start(self) -> Self:

@@ -43,7 +43,7 @@ class Session:
         self.journal, origin = self.attempt.journal, self.attempt.origin
         self.hooks = Hooks(options.plugins)
         self.view = PluginView(self)
-        self.window = Window()
+        self.window = Window(options.folder.path)
         self.auditor = Auditor(
             options.folder, self.attempt.number, origin.parent, self.attempt.environment.code, options.config
         )
@@ -107,6 +107,12 @@ class Session:
             if not self.retracing:
                 self.journal.append(Skip(step=self.stamp, reason="; ".join(reasons)))
         return not reasons
+
+    def before_update(self, name: str, optimizer: Any) -> None:
+        if self.training and not self.retracing:
+            update = PendingUpdate(self.tracked, None, optimizer, None)
+            for hook in self.hooks.on_update:
+                hook(self.view, update, name)
 
     def close_window(self) -> None:
         if self.window.values or self.window.media:

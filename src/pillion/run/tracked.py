@@ -64,6 +64,7 @@ class Tracked:
         """The names and shapes that each part had when the run first tracked it."""
         self.reassigned: set[str] = set()
         """Parts that are no longer the object that was passed in, which the script may still use for other ends."""
+        self.of_plugins: set[str] = set()
         self._as_built: set[str] = set()
         self._plain_types: set[type] = set()
         self._companions: dict[str, Companion] = {}
@@ -151,6 +152,19 @@ class Tracked:
             except StateMismatch:
                 continue  # it has changed shape within the epoch; the data's fingerprint tells if that matters
         generators.set_global_states(decode(states))
+
+    def settings(self) -> dict[str, Any]:
+        found = {
+            dotted((*path, key)): setting
+            for path, (adapter, each) in self.objects.items()
+            for key, setting in adapter.settings(each).items()
+        }
+        trees = [name for name in self.things if (name,) not in self.objects or self.objects[name,][0].role is None]
+        for part in self.encode(trees).values():
+            for array in part.main_arrays().values():
+                if (setting := array.framework.setting(array.path, array.value)) is not None:
+                    found[dotted(array.path)] = setting
+        return found
 
     def parameter_counts(self, parts: Mapping[str, Part]) -> dict[str, dict[str, int]]:
         """Total and trainable where the framework knows them; otherwise the elements of a part's arrays."""

@@ -1,12 +1,14 @@
 """The run as plugins see it."""
 
 import threading
+import types
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pillion.errors import Diverged
-from pillion.events import Event, Stats
+from pillion.errors import Diverged, NotFound, listing
+from pillion.events import Event, Position, Stats
 from pillion.plugins.view import SaveClock
+from pillion.state import survey
 from pillion.store.checkpoint import SavedCheckpoint
 
 if TYPE_CHECKING:
@@ -45,6 +47,28 @@ class PluginView:
     @property
     def last_save(self) -> SaveClock:
         return self.saver.checkpointer.clock
+
+    @property
+    def position(self) -> Position | None:
+        return self._session.position()
+
+    @property
+    def tracked(self) -> Mapping[str, Any]:
+        return types.MappingProxyType(self._session.tracked.things)
+
+    def arrays(self, part: str) -> dict[str, Any]:
+        tracked = self._session.tracked
+        if part not in tracked.things:
+            raise NotFound(f"{part!r} is not tracked. The script tracks: {listing(tracked.things, 20)}.")
+        return {key: array.value for key, array in tracked.encode([part])[part].main_arrays().items()}
+
+    def weights(self) -> dict[str, Any]:
+        tracked = self._session.tracked
+        own = [name for name in tracked.things if name not in tracked.of_plugins]
+        return {name: array.value for name, array in survey.watched(tracked.encode(own)) if array.role != "moments"}
+
+    def settings(self) -> dict[str, Any]:
+        return self._session.tracked.settings()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         self._session.window.add(metrics)

@@ -13,7 +13,7 @@ import numpy as np
 
 from pillion.errors import listing
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.base import MISSING, Adapter, Context, Planner, Role, SavedObject, Thunk
 from pillion.frameworks.generators import GeneratorAdapter
 from pillion.frameworks.selection import AttributesAdapter
 from pillion.frameworks.stateful import StatefulAdapter
@@ -80,6 +80,9 @@ class NamedTupleAdapter(Adapter):
 
     def state(self, value: Any, context: Context) -> Any:
         return dict(zip(value._fields, value, strict=True))
+
+    def role_of(self, value: Any) -> Role | None:
+        return "moments" if type(value).__module__.startswith(("optax.", "pillion.frameworks.")) else None
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         kind = _class_of(saved, live, planner)

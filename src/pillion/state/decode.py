@@ -19,6 +19,7 @@ from pillion.store.manifest import PartRecord
 KEEP: Any = type("Keep", (), {})()
 """In an epoch's opening state: this value was not recorded, and the live one stays."""
 
+_NO_ARRAYS: dict[str, SavedArray] = {}
 _MAPPINGS = {"dict": dict, "ordereddict": collections.OrderedDict, "counter": collections.Counter}
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
@@ -47,7 +48,7 @@ def decode_part(record: PartRecord, reader: ArrayReader) -> Any:
     return decode(record["structure"], array)
 
 
-def decode(structure: Any, array: Callable[[str], SavedArray] = dict[str, SavedArray]().__getitem__) -> Any:
+def decode(structure: Any, array: Callable[[str], SavedArray] = _NO_ARRAYS.__getitem__) -> Any:
     try:
         return _node(structure, array)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

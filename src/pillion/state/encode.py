@@ -160,7 +160,7 @@ class _Encoder:
             state, extras = adapter.state(value, self.context), adapter.extras(value, self.context)
         except Untrackable as reason:
             raise _refusal(path, str(reason)) from None
-        self.role = adapter.role or role
+        self.role = adapter.role_of(value) or role
         node["value"] = self.inner(state, path)
         if extras is not None:
             self.aside = True

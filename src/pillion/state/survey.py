@@ -48,7 +48,7 @@ class Health:
         self._initial: dict[str, Finiteness] = {}
 
     def note_initial(self, parts: Mapping[str, Part]) -> None:
-        for name, array in _watched(parts):
+        for name, array in watched(parts):
             if name not in self._initial:
                 self._initial[name] = dtypes.finiteness(content(array), array.spec.dtype)
 
@@ -56,7 +56,7 @@ class Health:
         """Each array to look at, with the worst that it may hold."""
         # What appears later: optimizer state must be finite, a new buffer may be a mask, a history is not watched.
         later = {"moments": Finiteness.FINITE, "weights": Finiteness.INFINITE, None: Finiteness.NAN}
-        for name, array in _watched(parts):
+        for name, array in watched(parts):
             if (limit := self._initial.get(name, later[array.role])) < Finiteness.NAN:
                 yield name, array, limit
 
@@ -65,8 +65,8 @@ class Health:
         return [name for name, array, limit in limits if dtypes.finiteness(content(array), array.spec.dtype) > limit]
 
 
-def _watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:
-    """Modules and optimizers say which arrays are weights. Without them, JAX's arrays are, or else all.
+def watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:
+    """Modules say which arrays are weights. Without them, a framework's arrays are, or else NumPy's.
 
     Lone numbers beside real arrays are running totals and last losses, where a NaN ruins nothing.
     """
@@ -77,8 +77,10 @@ def _watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:
         for array in part.arrays.values()
         if not array.aside and dtypes.is_inexact(array.spec.dtype)
     ]
-    chosen = [array for array in floats if array.role]
+    chosen = [array for array in floats if array.role == "weights"]
     if not chosen:
-        chosen = [array for array in floats if array.framework.name != "numpy"] or floats
+        chosen = [array for array in floats if not array.role]
+        chosen = [array for array in chosen if array.framework.name != "numpy"] or chosen
         chosen = [array for array in chosen if array.spec.shape] or chosen
+    chosen += [array for array in floats if array.role == "moments" and array.spec.shape]
     return [(dotted(array.path), array) for array in chosen]

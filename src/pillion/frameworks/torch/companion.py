@@ -41,6 +41,7 @@ class TorchCompanion(Companion):
         self._names = {}
         for optimizer in {id(each): each for each in self.optimizers.values()}.values():
             if hasattr(optimizer, "_optimizer_step_post_hooks"):  # a wrapper may never have called Optimizer.__init__
+                self._hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update)))
                 self._hooks.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after_update)))
         for value in named.values():
             self._loaders.driver(value)
@@ -111,11 +112,18 @@ class TorchCompanion(Companion):
             signal.signal(signal.SIGCHLD, self._sigchld)
             self._sigchld = None
 
+    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.before_update:
+            self.before_update(self._name_of(optimizer), optimizer)
+
+    def _name_of(self, optimizer: Optimizer) -> str:
+        return next(name for name, each in self.optimizers.items() if each is optimizer)
+
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         # A fused optimizer under a scaler is called even on overflow, and then leaves the weights alone.
         # The count then becomes a tensor, so that only a plugin that reads it waits for the device.
         overflow = getattr(optimizer, "found_inf", None)
-        name = next(name for name, each in self.optimizers.items() if each is optimizer)
+        name = self._name_of(optimizer)
         self._updates[name] = self._updates.get(name, 0) + (1 if overflow is None else (overflow == 0).sum())
         for group in optimizer.param_groups:
             gradients.mark_spent(group["params"])

@@ -1,0 +1,5 @@
+"""`python -m pillion`."""
+
+from pillion.cli.app import main
+
+main()
