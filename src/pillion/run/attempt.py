@@ -12,9 +12,9 @@ from typing import Any, Literal, get_args
 from pillion.errors import NotFound, UsageError
 from pillion.events import Event, Position, Start
 from pillion.plugins.base import Plugin, Sink
-from pillion.run import config as configs
 from pillion.run import naming, origin, sinks
 from pillion.run.environment import Environment
+from pillion.state import config as configs
 from pillion.store import commit, files, lineage
 from pillion.store.checkpoint import checkpoint_paths
 from pillion.store.folder import RunFolder

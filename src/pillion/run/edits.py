@@ -6,8 +6,7 @@ from typing import Any
 from pillion.errors import listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING, dotted
-from pillion.run import config
-from pillion.state import survey
+from pillion.state import config, survey
 from pillion.state.encode import Part
 
 _HOW = 'change it inside a step, under `if run.once("some name"):`'

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pillion.frameworks import registry
-from pillion.run import masking
 from pillion.run.sources import Sources
+from pillion.state import masking
 from pillion.store import files
 
 MAX_DIFF_BYTES = 1 << 20

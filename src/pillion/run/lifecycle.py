@@ -9,13 +9,14 @@ from pillion import console
 from pillion.errors import Diverged, Paused, PillionError, StateMismatch, Untrackable, UsageError
 from pillion.events import End, Status
 from pillion.frameworks import registry
-from pillion.run import config, masking, notebook
+from pillion.run import notebook
 from pillion.run.attempt import Options
 from pillion.run.loops import Loops
 from pillion.run.phases import Phases
 from pillion.run.session import Session
 from pillion.run.signals import Signals
 from pillion.run.tracked import Tracked
+from pillion.state import config, masking
 
 PAUSED_WITHOUT_SIGNAL = 75
 """EX_TEMPFAIL: try again later."""

@@ -5,10 +5,11 @@ from typing import Any
 
 from pillion.errors import StateMismatch, listing
 from pillion.frameworks import generators
-from pillion.run import config, edits
+from pillion.run import edits
 from pillion.run.cursor import Budget
 from pillion.run.origin import ResumePoint
 from pillion.run.session import Session
+from pillion.state import config
 from pillion.state.decode import decode_part
 from pillion.state.restore import Restoration, Restorer
 from pillion.state.snapshot import OWN_PART

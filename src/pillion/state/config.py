@@ -22,7 +22,7 @@ from pillion.console import printable
 from pillion.errors import ConfigMismatch, UsageError
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING
-from pillion.run import masking
+from pillion.state import masking
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
