@@ -29,6 +29,9 @@ class Plugin:
     def on_loop(self, run: RunView) -> None:
         """An outermost loop is about to train. All state, this plugin's too, has been restored."""
 
+    def on_step_start(self, run: RunView) -> None:
+        """The script is about to be handed a step, whose number will be `run.step + 1`."""
+
     def on_item(self, run: RunView, item: Any, waited: float) -> None:
         """`run.batches` is about to yield this item, which took so many seconds to fetch."""
 

@@ -17,6 +17,7 @@ class Hooks:
         self.plugins = plugins
         self.on_start = self._overriding("on_start")
         self.parts = self._overriding("parts")
+        self.on_step_start = self._overriding("on_step_start")
         self.on_item = self._overriding("on_item")
         self.on_update = self._overriding("on_update")
         self.on_loop = self._overriding("on_loop")

@@ -72,6 +72,8 @@ class Loops:
         with self._phases.outermost(budget) as has_work:
             while has_work and self.boundary(budget):
                 session.in_step = True
+                for hook in session.hooks.on_step_start:
+                    hook(session.view)
                 yield session.cursor.step
                 self._phases.complete_step()
 
@@ -142,6 +144,8 @@ class Loops:
             session.in_step = True
             for hook in session.hooks.on_item:
                 hook(session.view, item, time.perf_counter() - began)
+            for hook in session.hooks.on_step_start:
+                hook(session.view)
             yield item
             del item  # or the last batch would live on while the next is loaded
             self._phases.complete_step()
