@@ -29,7 +29,11 @@ class Segment:
 def segments(folder: RunFolder) -> list[Segment]:
     """Oldest first. An attempt that was killed before its first event never began."""
     begun = (start for attempt in reversed(folder.attempts()) if (start := start_of(folder, attempt)))
-    start, end = next(begun, None), None
+    return leading_to(folder, next(begun, None), None)
+
+
+def leading_to(folder: RunFolder, start: Start | None, end: int | None) -> list[Segment]:
+    """The history as it stood at a byte offset of one attempt's journal."""
     found = []
     while start:
         found.append(Segment(start, folder.journal(start.attempt), end))
