@@ -1,16 +1,17 @@
 """Collects what is logged between two boundaries."""
 
+import functools
 import math
-import numbers
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pillion.errors import UsageError
+from pillion.errors import StorageError, UsageError, warn
 from pillion.events import Event, Media, Metrics, Scores
 from pillion.frameworks import registry
 from pillion.frameworks.base import Pending
+from pillion.run.media import Loggable, Text
 
 MAX_NESTING = 16
 
@@ -34,13 +35,31 @@ class Mean:
 
 def to_number(value: Any, name: str) -> Number:
     """Never waits for a device, and keeps no graph alive."""
-    if framework := registry.of_array(value):
-        if math.prod(value.shape) != 1:
-            raise UsageError(f"{name} has the shape {tuple(value.shape)}, and a metric is one number. Pass its mean.")
-        return framework.number(value)
-    if isinstance(value, numbers.Real) or (hasattr(value, "__float__") and not isinstance(value, complex)):
-        return float(value)
-    raise UsageError(f"{name} is a {type(value).__name__}. Pass a number, a one-element array, a string or a dict.")
+    framework = registry.of_array(value)
+    if framework and math.prod(value.shape) != 1:
+        raise UsageError(
+            f"{name} has the shape {tuple(value.shape)}, and a metric is one number. Pass its mean, or wrap it in "
+            "pillion.Histogram or pillion.Image."
+        )
+    if not (framework or hasattr(value, "__float__")):
+        raise UsageError(
+            f"{name} is a {type(value).__name__}. Pass a number, a one-element array, a string, a dict of these, or "
+            "one of pillion's Image, Video, Text, Histogram and File."
+        )
+    try:
+        if framework and _is_complex(value.dtype):
+            raise TypeError("it is complex")
+        return framework.number(value) if framework else float(value)
+    except (TypeError, ValueError, OverflowError, AttributeError) as error:
+        raise UsageError(
+            f"{name} cannot be read as a real number ({str(error).splitlines()[0]}). Pass one, from outside any "
+            "compiled function."
+        ) from error
+
+
+@functools.cache
+def _is_complex(dtype: Any) -> bool:
+    return "complex" in str(dtype)
 
 
 class _Several(Pending):
@@ -91,24 +110,34 @@ class Window:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.values: dict[str, Any] = {}
-        self.media: list[tuple[str, Any]] = []
+        self.media: list[Media] = []
         self.scored: set[str] = set()
 
     def add(self, metrics: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
         values = self.values
         for key, value in metrics.items():
             name = key if not prefix and type(key) is str else f"{prefix}{key}"
-            if type(value) is not float:
+            if type(value) is float:
+                pass
+            elif (type(value) is int or registry.of_array(value)) and not isinstance(value, str):
+                value = to_number(value, name)  # before the tests for abstract classes, which are slow
+            else:
                 if isinstance(value, Mapping):
                     if depth >= MAX_NESTING:
                         raise UsageError(f"The metric {name[:60]}... is nested more than {MAX_NESTING} levels deep.")
                     self.add(value, f"{name}/", depth + 1)
                     continue
-                if isinstance(value, str):
-                    self.media.append((name, value))
+                if isinstance(value, str | Loggable):
+                    self._add_media(name, Text(value) if isinstance(value, str) else value)
                     continue
                 value = _term(value, name)
             values[name] = _combined(values[name], value, name) if name in values else value
+
+    def _add_media(self, name: str, value: Loggable) -> None:
+        try:
+            self.media.append(Media(step=0, name=name, kind=value.kind, data=value.store(self.folder, name)))
+        except StorageError as error:  # a picture is not worth a run
+            warn(f"{error} The {value.kind} {name!r} is not logged.")
 
     def add_scores(self, metrics: Mapping[Any, Any]) -> dict[str, float]:
         """Waits for the values, and returns them by their flat names."""
@@ -121,11 +150,11 @@ class Window:
         return {name: float(value) for name, value in own.values.items()}
 
     def names(self) -> set[str]:
-        return {*self.values, *(name for name, _ in self.media)}
+        return {*self.values, *(each.name for each in self.media)}
 
     def discard(self, names: set[str] | None = None) -> None:
         self.values = {name: value for name, value in self.values.items() if names is not None and name not in names}
-        self.media = [(name, value) for name, value in self.media if names is not None and name not in names]
+        self.media = [each for each in self.media if names is not None and each.name not in names]
         self.scored &= self.values.keys()
 
     def close(self, step: int) -> tuple[list[Event], Values]:
@@ -138,7 +167,7 @@ class Window:
             events.append(
                 Scores(step=step, values={name: each for name, each in values.items() if name in self.scored})
             )
-        events += [Media(step=step, name=name, kind="text", data={"text": text}) for name, text in self.media]
+        events += [replace(each, step=step) for each in self.media]
         self.media, self.scored = [], set()
         return events, Values(values)
 
