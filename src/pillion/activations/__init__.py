@@ -1,0 +1,1 @@
+"""Values from inside a model, recorded on request."""
