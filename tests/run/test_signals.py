@@ -1,0 +1,188 @@
+"""Signals pause a run at a boundary, whoever else in the process group they hit."""
+
+import functools
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import pillion
+from tests import toys
+from tests.harness import assert_exact, attempt, in_child, reference
+
+
+def hundred_steps(run, here):
+    model, optimizer = toys.learner()
+    run.track(model=model, optimizer=optimizer)
+    here("set-up")
+    for step in run.steps(100):
+        here(step + 1)
+        toys.update(run, model, optimizer, toys.random_batch())
+    print("after the loop", flush=True)
+    here("after")
+    return model
+
+
+def send(number, run):
+    os.kill(os.getpid(), number)
+
+
+def send_to_group(number, run):
+    os.killpg(0, number)
+    time.sleep(0.2)  # long enough for a worker to die of it, if it is going to
+
+
+def steps_saved(path):
+    return [(each.kind, each.step) for each in pillion.open(path).checkpoints()]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2])
+def test_a_signal_saves_at_the_next_boundary_and_exits_with_its_status(number, path):
+    outcome = attempt(hundred_steps, path, 7, how=functools.partial(send, number), every=1000)
+    assert outcome.code == 128 + number
+    assert "after the loop" not in outcome.output and "Traceback" not in outcome.output
+    assert (pillion.open(path).status, pillion.open(path).step, steps_saved(path)) == ("paused", 7, [("resume", 7)])
+    assert "reproduced" not in assert_exact(hundred_steps, path, [], every=1000).output
+
+
+def test_a_requested_pause_exits_with_75(path):
+    assert attempt(hundred_steps, path, 7, how=pillion.Run.pause, every=1000).code == 75
+    assert steps_saved(path) == [("resume", 7)]
+
+
+def test_a_signal_in_the_last_step_saves_the_end_and_skips_the_code_after_the_loop(path):
+    outcome = attempt(hundred_steps, path, 100, how=functools.partial(send, signal.SIGTERM), every=1000)
+    assert outcome.code == 143 and "after the loop" not in outcome.output
+    assert "after the loop" in assert_exact(hundred_steps, path, []).output
+
+
+@pytest.mark.parametrize(("place", "saved"), [("set-up", []), ("after", [("resume", 100)])])
+def test_outside_the_loops_a_signal_pauses_at_once(place, saved, path):
+    assert attempt(hundred_steps, path, place, how=functools.partial(send, signal.SIGTERM), every=1000).code == 143
+    assert (pillion.open(path).status, steps_saved(path)) == ("paused", saved)
+
+
+def press_twice(run):
+    send(signal.SIGINT, run)
+    send(signal.SIGINT, run)
+    time.sleep(60)
+
+
+def test_a_second_ctrl_c_leaves_at_once_and_saves_no_half_step(path):
+    assert attempt(hundred_steps, path, 27, how=press_twice, every=1000).code == 130
+    assert (pillion.open(path).status, steps_saved(path)) == ("paused", [])
+
+
+def with_workers(persistent, run, here):
+    loader = toys.noisy_loader(12, num_workers=2, persistent_workers=persistent)
+    try:
+        return toys.over(lambda: loader, run, here)
+    finally:
+        if not isinstance(run, pillion.Run) or run._keeper.last().session.closed:
+            print("children:", len(psutil.Process().children()))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_the_whole_group_spares_the_workers_until_the_pause(number, persistent, path):
+    script = functools.partial(with_workers, persistent)
+    outcome = attempt(script, path, 8, how=functools.partial(send_to_group, number), every=1000)
+    assert outcome.code == 128 + number, outcome.output
+    assert "children: 0" in outcome.output and "Traceback" not in outcome.output
+    assert steps_saved(path) == [("resume", 9)]
+    assert_exact(script, path, [], every=1000)
+
+
+def with_evaluation_workers(run, here):
+    model, optimizer = toys.learner()
+    loader, validation = toys.noisy_loader(), toys.noisy_loader(40, num_workers=2)
+    run.track(model=model, optimizer=optimizer)
+    for epoch in run.epochs(3):
+        for batch in run.batches(loader):
+            toys.update(run, model, optimizer, batch)
+        for index, batch in enumerate(validation):
+            toys.loss_of(model, batch)
+            here((epoch, index))
+    return model
+
+
+def test_a_signal_that_kills_an_evaluation_loader_pauses_on_the_last_resume_point(path):
+    how = functools.partial(send_to_group, signal.SIGTERM)
+    outcome = attempt(with_evaluation_workers, path, (1, 2), how=how, every=3)
+    assert outcome.code == 143, outcome.output
+    assert (pillion.open(path).status, steps_saved(path)[-1]) == ("paused", ("resume", 6))
+    assert_exact(with_evaluation_workers, path, [], every=3)
+
+
+def with_own_handler(path, signalled):
+    seen = []
+
+    def own(number, frame):
+        seen.append((number, pillion.open(path).status, steps_saved(path)))
+
+    signal.signal(signal.SIGTERM, own)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with pillion.Run(path) as run:
+            for step in run.steps(5):
+                send(signal.SIGHUP, run)
+                if signalled and step == 2:
+                    send(signal.SIGTERM, run)
+    except pillion.Paused as paused:
+        seen.append(paused.code)
+    return seen, signal.getsignal(signal.SIGTERM) is own, signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_the_earlier_handler_runs_once_the_save_is_durable_and_is_put_back(path):
+    assert in_child(with_own_handler, path, True).value == ([(15, "paused", [("resume", 3)]), 143], True, True)
+
+
+def test_handlers_are_put_back_after_a_finish_and_nohup_is_respected(path):
+    assert in_child(with_own_handler, path, False).value == ([], True, True)
+
+
+def test_a_run_works_off_the_main_thread(path):
+    def train():
+        with pillion.Run(path) as run:
+            toys.train(run, 5)
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    thread.join()
+    assert (pillion.open(path).status, steps_saved(path)) == ("finished", [("resume", 5)])
+
+
+def terminates_own_child(path):
+    with pillion.Run(path) as run:
+        for _ in run.steps(2):
+            started = torch.multiprocessing.Event()
+            child = torch.multiprocessing.Process(target=lambda event: (event.set(), time.sleep(60)), args=(started,))
+            child.start()
+            started.wait()
+            child.terminate()
+            child.join()
+    return child.exitcode
+
+
+def test_the_script_can_still_terminate_a_child_that_it_forked(path):
+    assert in_child(terminates_own_child, path).value == -signal.SIGTERM
+    assert pillion.open(path).status == "finished"
+
+
+def pauses_in_its_head(run, here):
+    model, optimizer = toys.learner()
+    run.track(model=model, optimizer=optimizer)
+    for epoch in run.epochs(3):
+        here(epoch)
+        for batch in run.batches(toys.noisy_loader()):
+            toys.update(run, model, optimizer, batch)
+    return model
+
+
+def test_a_pause_asked_for_in_a_head_is_not_asked_for_again_by_the_resume(path):
+    assert attempt(pauses_in_its_head, path, 1, how=pillion.Run.pause).code == 75
+    assert attempt(pauses_in_its_head, path, 1, how=pillion.Run.pause).value == reference(pauses_in_its_head).state
