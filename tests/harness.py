@@ -97,8 +97,9 @@ def frozen(value):
     if hasattr(value, "state_dict"):
         return frozen(value.state_dict())
     if isinstance(value, torch.Tensor):
-        dense = (value.to_dense() if value.is_sparse else value).detach().cpu().resolve_conj().clone()
-        return str(value.dtype), tuple(value.shape), bytes(dense.reshape(-1).contiguous().view(torch.uint8).numpy())
+        dense = (value.to_dense() if value.is_sparse else value).detach().cpu().resolve_conj()
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(dense.reshape(-1))
+        return str(value.dtype), tuple(value.shape), bytes(flat.view(torch.uint8).numpy())
     if hasattr(value, "dtype") and hasattr(value, "shape") and not isinstance(value, type):
         if "key" in str(value.dtype):
             return str(value.dtype), frozen(sys.modules["jax"].random.key_data(value))

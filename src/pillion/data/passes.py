@@ -1,9 +1,10 @@
 """One pass over the data. Picks the cheapest exact way to come back to a position in it."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from pillion import console
 from pillion.data import hidden
 from pillion.data.feed import Feed
 from pillion.data.indexed import IndexedFeed, is_indexable
@@ -12,7 +13,6 @@ from pillion.data.seek import SeekFeed
 from pillion.data.stateful import StateDictFeed, has_state_dict
 from pillion.errors import UsageError
 from pillion.frameworks import generators
-from pillion.frameworks.base import Loader
 from pillion.frameworks.generators import Slots, States
 
 
@@ -29,13 +29,14 @@ def set_epoch(data: Any, epoch: int) -> None:
 
 
 class Pass:
-    def __init__(self, data: Any, loader: Loader | None, tracked_generators: Mapping[str, Any]) -> None:
+    def __init__(self, data: Any, session: Any) -> None:
+        loader = next(filter(None, (each.loader(data) for each in session.tracked.companions())), None)
         self._data, self._loader = data, loader
         self._items: Iterator[Any] | None = None
         self._opening: States = {}
         self.slots: Slots = {}
         self.owners: dict[str, Hashable] = {}
-        watched = generators.global_slots() | generators.slots_of(tracked_generators)
+        watched = generators.global_slots() | generators.slots_of(session.tracked.generators())
         owned = self._find_generators()
         fields = self._find_fields()
         self._feed: Feed
@@ -55,6 +56,12 @@ class Pass:
         if self.method in ("seek", "index") or not hasattr(data, "dataset"):
             with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
                 self.length = len(data)
+        session.carried.meet(self.slots, self.owners, self.label, len(session.cursor.phases))
+        if self.method == "replay" and not session.resumed:
+            message = "this data cannot seek, so a resume will replay the current pass up to its position"
+            session.tell_once(message, console.say)
+        if self.caveat:
+            session.tell_once(f"A resume cannot be exact: {self.caveat}.", session.warn)
 
     @property
     def label(self) -> str:

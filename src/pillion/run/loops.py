@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Generator
 from typing import Any
 
-from pillion import console
 from pillion.data import passes
 from pillion.errors import UsageError
 from pillion.events import Epoch
@@ -142,13 +141,18 @@ class Loops:
             if item is _END:
                 return True
             session.in_step = True
-            for hook in session.hooks.on_item:
-                hook(session.view, item, time.perf_counter() - began)
+            if session.hooks.on_item:
+                self._show_items(item if accumulate else [item], time.perf_counter() - began)
             for hook in session.hooks.on_step_start:
                 hook(session.view)
             yield item
             del item  # or the last batch would live on while the next is loaded
             self._phases.complete_step()
+
+    def _show_items(self, items: Any, waited: float) -> None:
+        for hook in self._session.hooks.on_item:
+            for item in items:
+                hook(self._session.view, item, waited / len(items))
 
     def _is_at_its_end(self, current: passes.Pass) -> bool:
         """A budget of steps that ends just as the data does completes that epoch."""
@@ -156,21 +160,14 @@ class Loops:
 
     def _open_pass(self, data: Any, accumulate: int | None) -> passes.Pass:
         session = self._session
-        loader = next(filter(None, (each.loader(data) for each in session.tracked.companions())), None)
-        session.data = current = passes.Pass(data, loader, session.tracked.generators())
+        session.data = current = passes.Pass(data, session)
         session.steps_in_pass = None if current.length is None else -(-current.length // (accumulate or 1))
-        session.carried.meet(current.slots, current.owners, current.label, len(session.cursor.phases))
         if session.retracing:
             self._resume.seek()
             self._phases.go_live()
         else:
             session.cursor.in_pass = True
             self._note_opening()
-        if current.method == "replay" and not session.resumed:
-            message = "this data cannot seek, so a resume will replay the current pass up to its position"
-            session.tell_once(message, console.say)
-        if current.caveat:
-            session.tell_once(f"A resume cannot be exact: {current.caveat}.", session.warn)
         return current
 
     def _end_pass(self) -> None:

@@ -60,7 +60,8 @@ class Phases:
             if has_work:
                 self._end()
         finally:
-            self.active, session.training, self._signals.can_wait = None, False, False
+            self.active = None
+            session.training = session.tracked.in_loop = self._signals.can_wait = False
             self.once_in_loops = set(session.once)
             session.close_data()
         if session.requests.pause and has_work:
@@ -119,7 +120,7 @@ class Phases:
         """From here on, every step is new."""
         session = self._session
         self._signals.install()
-        self._signals.can_wait = self.has_trained = True
+        self._signals.can_wait = self.has_trained = session.tracked.in_loop = True
         self.broke_off, session.logged_before = False, set()
         session.tracked.watch(session.tracked.encode())
         for companion in session.tracked.companions() if session.hooks.on_update else ():
@@ -127,6 +128,8 @@ class Phases:
         for hook in session.hooks.on_loop:
             hook(session.view)
         self.vigil.begin()
+        if position := session.position():  # marks the end of set-up
+            session.journal.append(position)
 
     def complete_step(self) -> None:
         session, cursor = self._session, self._session.cursor

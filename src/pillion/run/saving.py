@@ -103,7 +103,7 @@ class Saver:
             # After a crash, some arrays may have been donated to the step that failed.
             with contextlib.suppress(Untrackable) if kind == "crash" else contextlib.nullcontext():
                 parts |= tracked.encode([name])
-        data = session.data if kind == "resume" else None
+        data = session.data if kind in ("resume", "best") else None
         own = {
             "cursor": session.cursor.to_dict(),
             "generators": generators.global_states(),

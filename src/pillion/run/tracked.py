@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing
+from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import generators, registry
 from pillion.frameworks.base import Adapter, Companion, Path, dotted
 from pillion.state import survey
@@ -56,7 +56,7 @@ class Tracked:
     def __init__(self) -> None:
         self.namespace = Namespace(self._assign)
         self.things: dict[str, Any] = vars(self.namespace)
-        self.in_set_up = False
+        self.in_set_up = self.in_loop = False
         self.rank = 0
         self.objects: dict[Path, tuple[Adapter, Any]] = {}
         """Modules, optimizers, generators and the like, as of the last `watch`."""
@@ -190,5 +190,10 @@ class Tracked:
             adapters = [None if registry.of_array(each) else adapter_for(each) for each in (before, value)]
             if any(adapter and adapter.in_place for adapter in adapters):
                 self.watch(self.encode([name]))
+                if self.in_loop and adapters[1] and adapters[1].in_place and adapters[0] is not adapters[1]:
+                    warn(
+                        f"{name} became a {type(value).__name__} inside the loop. A resume will fail, since only the "
+                        "script can build one. Build and track it before the loop, or assign its state_dict() instead."
+                    )
             else:
                 self._plain_types.update((type(before), type(value)))

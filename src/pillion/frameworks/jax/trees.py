@@ -1,11 +1,13 @@
 """Registered pytrees, which are rebuilt, and Flax NNX objects, which are restored in place."""
 
+import contextlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from pillion.errors import listing
+from pillion.errors import StateMismatch, listing
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk, dotted
 
 _MODE_FLAGS = ("deterministic", "use_running_average")
@@ -24,14 +26,14 @@ class PytreeAdapter(Adapter):
         return _children(value)[0]
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
-        plan = planner.plan
-        if not self.accepts(live) or type(live).__qualname__ != saved.type.rpartition(":")[2]:
-            patterns = {jax.tree.structure(example): example for example in planner.examples(saved)}
-            if len(patterns) != 1:
-                raise planner.mismatch(
-                    f"was saved as a {saved.type}, which only the script can build. Track an initial value of that type"
-                )
-            (live,), plan = patterns.values(), planner.plan_anew
+        if self.accepts(live) and type(live).__qualname__ == saved.type.rpartition(":")[2]:
+            return self._plan_like(saved, live, planner, planner.plan)
+        for example in planner.examples(saved):  # such as `s.best = s.model`, where `best` began as None
+            with contextlib.suppress(StateMismatch):
+                return self._plan_like(saved, example, planner, planner.plan_anew)
+        raise planner.mismatch(f"was saved as a {saved.type}, and nothing tracked is a pattern for one")
+
+    def _plan_like(self, saved: SavedObject, live: Any, planner: Planner, plan: Callable[..., Thunk]) -> Thunk:
         children, structure = _children(live)
         if children.keys() != saved.state.keys():
             raise planner.mismatch(f"has the fields {listing(children)}, and was saved with {listing(saved.state)}")
