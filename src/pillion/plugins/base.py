@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
@@ -18,6 +19,8 @@ class Plugin:
     """Override the hooks that you need, and declare options as fields under `@plugin("name")`."""
 
     name: ClassVar[str]
+    order: ClassVar[int] = 0
+    """Plugins are called from the lowest order up, and otherwise as they were listed."""
 
     def on_start(self, run: RunView) -> None:
         """An attempt begins. Nothing is tracked or restored yet."""
@@ -53,6 +56,21 @@ class Plugin:
 
     def on_boundary(self, run: RunView) -> None:
         """The state is whole: after a step, after an epoch, or as a loop begins. For scheduled work."""
+
+    def is_alarmed(self, run: RunView) -> bool:
+        """Whether the last steps looked bad, so that the present state is no safe one to come back to."""
+        return False
+
+    def on_diverge(self, run: RunView, reason: str, since: int) -> bool:
+        """Return True to recover from a divergence that began with the step `since`, in place of `Diverged`."""
+        return False
+
+    def on_rollback(self, run: RunView, state: dict[str, Any]) -> None:
+        """The weights have gone back to a checkpoint, in which this plugin had `state`."""
+
+    def labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
+        """Plain values for the manifest of a checkpoint that is being saved. `retain` sees them there."""
+        return {}
 
     def on_saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
         """A checkpoint has become durable. Called at the first boundary after that."""
@@ -118,6 +136,9 @@ def _explaining(init: Callable[..., None]) -> Callable[..., None]:
         except pydantic.ValidationError as error:
             problems = dict.fromkeys(_problem(each, known) for each in error.errors())
             raise UsageError(f"{type(self).__name__}: {' '.join(problems)}") from None
+        for option, value in options.items():  # pydantic would read True as 1
+            if isinstance(value, bool) and type(getattr(self, option, None)) in (int, float):
+                raise UsageError(f"{type(self).__name__}: {option}={value}: write a number.")
 
     return checked
 
@@ -129,4 +150,4 @@ def _problem(error: Any, known: list[str]) -> str:
     if error["type"] == "missing":
         return f"{option} is required."
     message = error["msg"].removeprefix("Value error, ").rstrip(".")
-    return f"{option}={error['input']!r}: {message}." if option else f"{message}."
+    return f"{option}={reprlib.repr(error['input'])}: {message}." if option else f"{message}."

@@ -1,8 +1,9 @@
 """All that a plugin sees of a run."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pillion.events import Event, Position
 from pillion.store.checkpoint import SavedCheckpoint
@@ -52,6 +53,9 @@ class RunView(Protocol):
     config: dict[str, Any]
     is_main: bool
     resumed: bool
+    plugins: Sequence[Any]
+    recovers: bool
+    """Whether a plugin may answer a divergence with a rollback. Its step must then not depend on timing."""
 
     @property
     def step(self) -> int: ...
@@ -61,6 +65,18 @@ class RunView(Protocol):
 
     @property
     def batch(self) -> int: ...
+
+    @property
+    def stamp(self) -> int:
+        """The step in progress, counted from 1; between steps, the last one."""
+
+    @property
+    def phase(self) -> int:
+        """Outermost loops that have begun."""
+
+    @property
+    def ending(self) -> bool:
+        """Whether the outermost loop has reached its budget, or has been told to end."""
 
     @property
     def previous(self) -> tuple[int, int]:
@@ -76,6 +92,9 @@ class RunView(Protocol):
     @property
     def tracked(self) -> Mapping[str, Any]:
         """What the script tracks, as it is now."""
+
+    def assign(self, part: str, value: Any) -> None:
+        """Put another value on the script's namespace, as `s.params = value` would."""
 
     def arrays(self, part: str) -> dict[str, Any]:
         """A tracked part's live arrays, under the names that they have in a checkpoint."""
@@ -94,6 +113,9 @@ class RunView(Protocol):
 
     def score(self, metrics: Mapping[str, Any]) -> None: ...
 
+    def undisturbed(self) -> AbstractContextManager[None]:
+        """After the block, global and tracked generators and train/eval modes are as they were before it."""
+
     def record(self, event: Event) -> None:
         """Append to the journal. Safe from any thread."""
 
@@ -103,12 +125,19 @@ class RunView(Protocol):
     def save(self) -> None:
         """Ask for a resume point at the boundary."""
 
+    def save_best(self, labels: Mapping[str, Any]) -> None:
+        """Copy the state into a `best` checkpoint at once. It is written in the background."""
+
+    def roll_back(self, to: SavedCheckpoint, reason: str) -> None:
+        """In `on_boundary`: put weights, moments and plugins' parts back, and let all else go on."""
+
     def stop(self, reason: str) -> None:
         """Ask for an early stop: the loops end normally, and a larger budget does not continue them."""
 
     def pause(self) -> None: ...
 
-    def diverge(self, reason: str) -> NoReturn: ...
+    def diverge(self, reason: str, *, since: int | None = None, final: bool = False) -> None:
+        """Raise `Diverged`, unless a plugin recovers and `final` lets it. `since` is the first bad step."""
 
     def checkpoints(self) -> Sequence[SavedCheckpoint]:
         """Oldest first. Waits for the save in flight."""

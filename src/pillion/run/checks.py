@@ -1,6 +1,7 @@
 """What `run.check` hands to the plugins."""
 
 import math
+import weakref
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
@@ -14,10 +15,14 @@ from pillion.run.metrics import to_number
 from pillion.run.tracked import Tracked
 from pillion.state.encode import encode
 
+Measured = dict[tuple[str, float], tuple[weakref.ref[Any], Any, float]]
+"""What `run.check` leaves for the update after it: by name and order, a gradient, its revision and its norm."""
+
 
 class PendingUpdate:
-    def __init__(self, tracked: Tracked, loss: Any, of: Any, grad_norm: Any) -> None:
+    def __init__(self, tracked: Tracked, loss: Any, of: Any, grad_norm: Any, measured: Measured | None = None) -> None:
         self._tracked, self._loss, self._of, self._grad_norm = tracked, loss, of, grad_norm
+        self._measured = {} if measured is None else measured
         self._norms: dict[float, dict[str, float]] = {}
 
     @cached_property
@@ -42,18 +47,28 @@ class PendingUpdate:
 
     def norms(self, order: float = 2) -> dict[str, float]:
         if order not in self._norms:
-            by_framework = defaultdict(list)
+            found: dict[str, float] = {}
+            unknown = defaultdict(list)
             for gradient in self._gradients:
                 if framework := registry.of_array(gradient.array):
-                    by_framework[framework].append(gradient)
-            self._norms[order] = {
-                gradient.name: norm / gradient.scale if gradient.scale else math.nan
-                for framework, gradients in by_framework.items()
-                for gradient, norm in zip(
-                    gradients, framework.norms([each.array for each in gradients], order).tolist(), strict=True
-                )
-            }
+                    norm = self._recall(gradient, order)
+                    found[gradient.name] = math.nan if norm is None else norm
+                    if norm is None:
+                        unknown[framework].append(gradient)
+            for framework, gradients in unknown.items():
+                norms = framework.norms([each.array for each in gradients], order).tolist()
+                for gradient, norm in zip(gradients, norms, strict=True):
+                    found[gradient.name] = true = norm / gradient.scale if gradient.scale else math.nan
+                    if revision := _revision(gradient):
+                        self._measured[gradient.name, order] = weakref.ref(gradient.array), revision, true
+            self._norms[order] = found
         return self._norms[order]
+
+    def _recall(self, gradient: Gradient, order: float) -> float | None:
+        if known := self._measured.pop((gradient.name, order), None):
+            array, revision, norm = known
+            return norm if array() is gradient.array and revision == _revision(gradient) else None
+        return None
 
     @cached_property
     def _gradients(self) -> list[Gradient]:
@@ -67,3 +82,9 @@ class PendingUpdate:
             raise UsageError("run.check(of=...) takes an optimizer, a module or a tree of gradients, and got no array.")
         scale = self._tracked.loss_scale() or 1.0
         return [Gradient(dotted(array.path[1:] or array.path), array.value, scale) for array in arrays]
+
+
+def _revision(gradient: Gradient) -> tuple[int, float] | None:
+    """Changes when the gradient is clipped, unscaled or added to. None for an array that does not count its writes."""
+    version = getattr(gradient.array, "_version", None)
+    return None if version is None else (version, gradient.scale)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pillion.plugins.base import Plugin
+from pillion.plugins.view import RunView
 from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.retention import Retention
 
@@ -26,6 +27,7 @@ class Hooks:
         self.on_score = self._overriding("on_score")
         self.on_step = self._overriding("on_step")
         self.on_boundary = self._overriding("on_boundary")
+        self.on_diverge = self._overriding("on_diverge")
         self.on_saved = self._overriding("on_saved")
         self.on_close = self._overriding("on_close")
 
@@ -34,6 +36,13 @@ class Hooks:
         for each in self.plugins:
             each.retain(policy, checkpoints)
         return policy
+
+    def labels(self, run: RunView, kind: str) -> dict[str, Any]:
+        return {key: value for hook in self._overriding("labels") for key, value in hook(run, kind).items()}
+
+    def on_rollback(self, run: RunView, states: dict[str, Any]) -> None:
+        for name, each in self._named().items():
+            each.on_rollback(run, states.get(name, {}))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: state for name, each in self._named().items() if (state := each.state_dict())}
@@ -54,4 +63,5 @@ class Hooks:
         return named
 
     def _overriding(self, hook: str) -> list[Callable[..., Any]]:
-        return [getattr(each, hook) for each in self.plugins if getattr(type(each), hook) is not getattr(Plugin, hook)]
+        plugins = sorted(self.plugins, key=lambda each: each.order)
+        return [getattr(each, hook) for each in plugins if getattr(type(each), hook) is not getattr(Plugin, hook)]

@@ -1,14 +1,20 @@
 """The run as plugins see it."""
 
+import contextlib
+import shlex
+import sys
 import threading
 import types
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from pillion import console
 from pillion.errors import Diverged, NotFound, listing
-from pillion.events import Event, Position, Stats
+from pillion.events import Event, Position, RolledBack, Stats
+from pillion.frameworks import generators, registry
 from pillion.plugins.view import SaveClock
-from pillion.state import survey
+from pillion.run import notebook, rollback
+from pillion.state import masking, survey
 from pillion.store.checkpoint import SavedCheckpoint
 
 if TYPE_CHECKING:
@@ -27,6 +33,8 @@ class PluginView:
         self.config = session.options.config
         self.is_main = session.group.rank == 0
         self.resumed = session.attempt.origin.latest is not None
+        self.plugins: Sequence[Any] = tuple(session.hooks.plugins)
+        self.recovers = bool(session.hooks.on_diverge)
 
     @property
     def step(self) -> int:
@@ -39,6 +47,21 @@ class PluginView:
     @property
     def batch(self) -> int:
         return self._session.cursor.batch
+
+    @property
+    def stamp(self) -> int:
+        return self._session.stamp
+
+    @property
+    def phase(self) -> int:
+        return len(self._session.cursor.phases)
+
+    @property
+    def ending(self) -> bool:
+        cursor = self._session.cursor
+        if cursor.ending or self._session.requests.ending:
+            return True
+        return bool(cursor.phases) and cursor.phases[-1].budget.is_reached(cursor.step, cursor.epoch)
 
     @property
     def previous(self) -> tuple[int, int]:
@@ -55,6 +78,9 @@ class PluginView:
     @property
     def tracked(self) -> Mapping[str, Any]:
         return types.MappingProxyType(self._session.tracked.things)
+
+    def assign(self, part: str, value: Any) -> None:
+        setattr(self._session.tracked.namespace, part, value)
 
     def arrays(self, part: str) -> dict[str, Any]:
         tracked = self._session.tracked
@@ -80,6 +106,18 @@ class PluginView:
     def score(self, metrics: Mapping[str, Any]) -> None:
         self._session.score(metrics)
 
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        tracked = self._session.tracked
+        slots = generators.global_slots(devices=True) | generators.slots_of(tracked.generators())
+        objects = [value for _, value in tracked.objects.values()]
+        with contextlib.ExitStack() as undo:
+            undo.callback(generators.write, slots, generators.read(slots))
+            for framework in registry.active():
+                if framework.name != "numpy":
+                    undo.enter_context(registry.extension(framework, "modes").kept(objects, tracked.things))
+            yield
+
     def record(self, event: Event) -> None:
         self._session.journal.append(event)
 
@@ -89,6 +127,16 @@ class PluginView:
     def save(self) -> None:
         self._session.ask(save=True)
 
+    def save_best(self, labels: Mapping[str, Any]) -> None:
+        self.saver.save("best", dict(labels))
+
+    def roll_back(self, to: SavedCheckpoint, reason: str) -> None:
+        session = self._session
+        states = rollback.go_back(session.tracked, to, session.hooks.state_dict())
+        session.scores = self.stamp, {}  # other weights earned them
+        self.record(RolledBack(step=self.step, to_step=to.step, reason=reason))
+        session.hooks.on_rollback(self, states)
+
     def stop(self, reason: str) -> None:
         self._session.requests.reason = reason
         self._session.ask(ending="stop")
@@ -96,13 +144,24 @@ class PluginView:
     def pause(self) -> None:
         self._session.ask(pause=True)
 
-    def diverge(self, reason: str) -> NoReturn:
+    def diverge(self, reason: str, *, since: int | None = None, final: bool = False) -> None:
+        since = self.stamp if since is None else since
+        if not final and any(hook(self, reason, since) for hook in self._session.hooks.on_diverge):
+            return
         healthy = [each for each in self.checkpoints() if each.kind == "resume" and each.healthy]
         back = f"The last healthy resume point is step {healthy[-1].step}" if healthy else "It has no resume point yet"
         raise Diverged(
             f"{self.path} has diverged: {reason}. {back}. The state at the failure is saved as a crash checkpoint. "
             "Lower the learning rate or check the data, and guard the update with `if run.check(loss):`."
+            + self._how_to_replay(since)
         )
+
+    def _how_to_replay(self, step: int) -> str:
+        if notebook.shell() or step < 1:
+            return ""
+        replay = ["pillion", "replay", self._session.options.folder.shown, "--step", str(step), "--"]
+        command = shlex.join([*replay, *masking.mask_arguments(sys.orig_argv)])
+        return f" To run the first bad step again:\n  {console.printable(command)}"
 
     def checkpoints(self) -> Sequence[SavedCheckpoint]:
         return self.saver.checkpointer.checkpoints()
