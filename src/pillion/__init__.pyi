@@ -41,6 +41,7 @@ from pillion.plugins.metrics_table import MetricsTable as MetricsTable
 from pillion.plugins.norms import Norms as Norms
 from pillion.plugins.progress import Progress as Progress
 from pillion.plugins.rollback import Rollback as Rollback
+from pillion.plugins.sinks.mirror import Mirror as Mirror
 from pillion.plugins.sinks.mlflow import MLflow as MLflow
 from pillion.plugins.sinks.tensorboard import TensorBoard as TensorBoard
 from pillion.plugins.sinks.wandb import Wandb as Wandb
