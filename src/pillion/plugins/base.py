@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import pydantic
@@ -21,6 +22,9 @@ class Plugin:
     name: ClassVar[str]
     order: ClassVar[int] = 0
     """Plugins are called from the lowest order up, and otherwise as they were listed."""
+
+    def on_folder(self, path: Path, fresh: bool) -> None:
+        """The main rank has locked the folder and not yet read it: the moment to fetch the run from elsewhere."""
 
     def on_start(self, run: RunView) -> None:
         """An attempt begins. Nothing is tracked or restored yet."""

@@ -16,7 +16,6 @@ from pillion.run import naming, origin, sinks
 from pillion.run.environment import Environment
 from pillion.state import config as configs
 from pillion.store import commit, files, lineage
-from pillion.store.checkpoint import checkpoint_paths
 from pillion.store.folder import RunFolder
 from pillion.store.journal import Journal
 
@@ -57,8 +56,6 @@ class Attempt:
         self._undo = contextlib.ExitStack()
         self._closing = threading.Event()
         self._pulse: threading.Thread | None = None
-        if options.resume == "must" and not checkpoint_paths(folder.checkpoints):
-            raise _nothing_to_resume(folder)
         existed = folder.path.exists()
         self._lock = folder.lock()
         try:
@@ -79,6 +76,10 @@ class Attempt:
 
     def _claim(self, options: Options, existed: bool) -> None:
         folder = self.folder
+        if not folder.holds_run():
+            self._undo.callback(folder.unlock, remove_folder=not existed)
+        for plugin in options.plugins:
+            plugin.on_folder(folder.path, options.resume == "fresh" and not naming.is_restart())
         # A job that its launcher restarts goes on with the run that it began, whatever it was first told.
         own = folder.holds_run() and naming.is_restart() and (options.launch or "") == folder.record().get("launch")
         if folder.holds_run() and options.resume == "never" and not own:
@@ -92,7 +93,7 @@ class Attempt:
             old.close()
         if not folder.holds_run():
             folder.create(options.config, options.launch)
-            self._undo.callback(folder.unmake, remove_folder=not existed)
+            self._undo.callback(folder.unmake)
         record, segments = folder.record(), lineage.segments(folder)
         self.id: str = record["id"]
         self.previous = segments[-1].start if segments else None

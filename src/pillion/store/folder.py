@@ -100,15 +100,22 @@ class RunFolder:
         """Take back an attempt that was refused before it trained."""
         shutil.rmtree(self.attempt(attempt), ignore_errors=True)
 
-    def unmake(self, *, remove_folder: bool) -> None:
+    def unmake(self) -> None:
         """Take back `create`. Whatever else has appeared in the folder stays."""
         with contextlib.suppress(OSError):
-            self.checkpoints.rmdir()
-            (self.path / "attempts").rmdir()
-            for name in (_RECORD, HEARTBEAT, LOCK):
-                (self.path / name).unlink()
-            if remove_folder:
-                self.path.rmdir()
+            for path in (self.checkpoints, self.path / "attempts"):
+                if path.exists():
+                    path.rmdir()
+            (self.path / _RECORD).unlink()
+
+    def unlock(self, *, remove_folder: bool) -> None:
+        """Take back `lock`, in a folder that has not become a run."""
+        with contextlib.suppress(OSError):
+            if not self.holds_run():
+                (self.path / HEARTBEAT).unlink()
+                (self.path / LOCK).unlink()
+                if remove_folder:
+                    self.path.rmdir()
 
     def move_aside(self) -> Path:
         """Rename the folder to a free `<name>.old-N`, and return that."""
