@@ -16,6 +16,9 @@ from pillion.store.folder import RunFolder
 
 MAX_EVENTS = 20_000
 
+_BOOKKEEPING = ("lr/", "update/", "progress/")
+"""What the default plugins log. That it agrees proves nothing about the weights."""
+
 _MEASURED = {
     *("time", "times", "timing", "timestamp", "seconds", "secs", "sec", "ms", "duration", "elapsed", "eta", "wall"),
     *("latency", "throughput", "speed", "fps", "sps", "tps", "mfu", "flops", "tflops", "dt", "clock"),
@@ -74,7 +77,8 @@ class Auditor:
                 if expected := self._expected.get((step, name)):
                     if not same(before := expected.popleft(), values[name]):
                         return self._differs(step, name, before, values[name])
-                    self._compared.add(step)
+                    if not name.startswith(_BOOKKEEPING):
+                        self._compared.add(step)
         return None
 
     def _exact(self) -> Audit | None:

@@ -186,6 +186,8 @@ class Loops:
 
     def _close_epoch(self) -> None:
         session = self._session
+        self._phases.settle()
+        session.close_window()
         session.cursor.end_epoch()
         session.openings, session.opening_counts = [], []
         session.journal.append(Epoch(step=session.cursor.step, epoch=session.cursor.epoch))

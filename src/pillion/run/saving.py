@@ -42,9 +42,8 @@ class Saver:
         session = self._session
         step, scores = session.scores
         scores = scores if step == session.stamp else {}
-        return self.checkpointer.stage(
-            kind, session.cursor, session.stamp, lambda: self._parts(kind), scores, labels or {}
-        )
+        labels = (labels or {}) | session.hooks.labels(session.view, kind)
+        return self.checkpointer.stage(kind, session.cursor, session.stamp, lambda: self._parts(kind), scores, labels)
 
     def save(self, kind: Kind = "resume", labels: dict[str, Any] | None = None) -> None:
         """Returns as soon as the state is copied."""

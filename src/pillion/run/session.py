@@ -12,7 +12,7 @@ from pillion.events import Audit, Notice, Position, Skip
 from pillion.group import Group, Solo
 from pillion.run.attempt import Attempt, Options
 from pillion.run.audit import Auditor
-from pillion.run.checks import PendingUpdate
+from pillion.run.checks import Measured, PendingUpdate
 from pillion.run.cursor import Cursor, Ending
 from pillion.run.hooks import Hooks
 from pillion.run.metrics import Window
@@ -38,6 +38,7 @@ class Session:
         self.group: Group = Solo()
         self.requests = Requests()
         self._notices: deque[str] = deque()
+        self._measured: Measured = {}
         self._said: set[str] = set()
         self.attempt = Attempt(options, self.warn_soon)
         self.journal, origin = self.attempt.journal, self.attempt.origin
@@ -98,7 +99,8 @@ class Session:
                 hook(self.view, scores)
 
     def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
-        update = PendingUpdate(self.tracked, loss, of, grad_norm)
+        self._measured.clear()
+        update = PendingUpdate(self.tracked, loss, of, grad_norm, self._measured)
         reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
         if reasons:
             for companion in self.tracked.companions():
@@ -110,7 +112,7 @@ class Session:
 
     def before_update(self, name: str, optimizer: Any) -> None:
         if self.training and not self.retracing:
-            update = PendingUpdate(self.tracked, None, optimizer, None)
+            update = PendingUpdate(self.tracked, None, optimizer, None, self._measured)
             for hook in self.hooks.on_update:
                 hook(self.view, update, name)
 

@@ -4,7 +4,6 @@ import functools
 from enum import IntEnum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,7 +38,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """Types that NumPy lacks are shown as unsigned integers of their size."""
     if name == "complex32":
         return np.dtype("uint32")
-    return np.dtype(getattr(ml_dtypes, name, "uint8" if name in _ONE_BYTE else name))
+    if name != "bfloat16" and name not in _ONE_BYTE:
+        return np.dtype(name)
+    import ml_dtypes  # slower to import than NumPy itself
+
+    return np.dtype(getattr(ml_dtypes, name, "uint8"))
 
 
 def as_safetensors(name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
