@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from pillion.errors import CorruptCheckpoint, NotFound, UsageError, warn
-from pillion.events import End, Epoch, Event, Media, Metrics, Scores, Stats
+from pillion.events import End, Epoch, Event, Media, Metrics, Saved, Scores, Stats
 from pillion.history import media
+from pillion.history.outline import Outline
 from pillion.history.reader import At, History
 from pillion.state.snapshot import OWN_PART
-from pillion.store import commit, files, journal, lineage, manifest
+from pillion.store import commit, files, index, journal, lineage, manifest
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
 from pillion.store.folder import RunFolder
 from pillion.store.manifest import JournalRecord
 
-_BESIDE_THE_JOURNAL = ("environment.json", "git.diff", "code")
+_BESIDE_THE_JOURNAL = ("events.index", "environment.json", "git.diff", "code")
 
 
 def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At = "latest") -> SavedCheckpoint:
@@ -42,13 +43,12 @@ def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At 
             point = SavedCheckpoint(draft.checkpoints / chosen.name)
             if point.kind != "resume":
                 point = _as_resume_point(old, draft, point)
-            reason = f"forked from {old.path} at step {point.step}"
-            _append(draft, point, [End(step=point.step, status="paused", reason=reason)])
-            _copy_media(old, draft)
+            _append(draft, point, _closing_events(old, point))
             commit.point_latest(point)
             draft.create(old.record()["config"], None)
             origin = {"id": run.id, "path": str(old.path), "checkpoint": chosen.name, "step": chosen.step}
             files.write_json(draft.path / "run.json", {**draft.record(), "forked_from": origin})
+            _copy_media(old, draft)
             _sync_tree(draft.path)
             draft.path.rename(new.path.resolve())
         files.sync_directory(new.path.parent)
@@ -127,14 +127,16 @@ def _copy_attempts(old: RunFolder, new: RunFolder, chosen: SavedCheckpoint) -> N
         for path in (old.attempt(attempt) / name for name in _BESIDE_THE_JOURNAL):
             if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, new.attempt(attempt) / path.name, symlinks=True)
-            elif os.path.lexists(path):
-                shutil.copyfile(path, new.attempt(attempt) / path.name, follow_symlinks=False)
+            elif path.is_file() and not path.is_symlink():
+                shutil.copyfile(path, new.attempt(attempt) / path.name)
     os.truncate(new.journal(last), offset)
+    if (indexed := index.path_of(new.journal(last))).exists():
+        os.truncate(indexed, index.length_up_to(indexed, offset))
 
 
 def _copy_media(old: RunFolder, new: RunFolder) -> None:
-    for event in (event for segment in lineage.segments(new) for event in lineage.read(segment.path, 0, segment.end)):
-        if isinstance(event, Media) and (path := media.file_of(old.path, event)):
+    for event in Outline(new).events(Media):
+        if path := media.file_of(old.path, event):
             target = new.path / path.relative_to(old.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
@@ -153,7 +155,8 @@ def _as_resume_point(old: RunFolder, new: RunFolder, saved: SavedCheckpoint) -> 
     lost = [_move_to_boundary(state["cursor"]["value"], saved.step, state["pass"] is not None) for state in states]
     cursor = states[0]["cursor"]["value"]
     events = _rest_of_step(old, saved)
-    events += [Epoch(step=saved.step, epoch=cursor["epoch"])] if cursor["epoch"] > saved.epoch else []
+    if cursor["epoch"] > saved.epoch:
+        events.append(Epoch(step=saved.step, time=content["time"], epoch=cursor["epoch"]))
     content["journal"] = _append(new, saved, events)
     content["kind"], content["labels"], content["serial"] = "resume", {}, content["serial"] + 1
     content["epoch"], content["batch"] = cursor["epoch"], cursor["batch"]
@@ -194,7 +197,17 @@ def _rest_of_step(folder: RunFolder, saved: SavedCheckpoint) -> list[Event]:
             events.append(event)
             if isinstance(event, Scores):
                 return events
-    return [*events, Scores(step=saved.step, values=saved.metrics)]
+    return [*events, Scores(step=saved.step, time=saved.manifest["time"], values=saved.metrics)]
+
+
+def _closing_events(source: RunFolder, point: SavedCheckpoint) -> list[Event]:
+    """As if the run had paused there, and at that time, so that its goodput is right."""
+    step, time = point.step, point.manifest["time"]
+    size = sum(file["size"] for file in point.manifest["files"].values())
+    return [
+        Saved(step=step, time=time, checkpoint=point.name, kind="resume", size=size, blocked=0.0, seconds=0.0),
+        End(step=step, time=time, status="paused", reason=f"forked from {source.path} at step {step}"),
+    ]
 
 
 def _append(folder: RunFolder, at: SavedCheckpoint, events: list[Event]) -> JournalRecord:

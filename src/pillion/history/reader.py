@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, PillionError, UsageError, did_you_mean, listing, warn
-from pillion.events import End, Epoch, Event, Metrics, Position, Saved, Start, Status
+from pillion.events import Event, Status
 from pillion.frameworks import registry
+from pillion.history import columns
+from pillion.history.outline import Outline
 from pillion.state import restore
 from pillion.state.decode import decode_part
-from pillion.store import lineage, lock
+from pillion.store import lineage
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
 
@@ -38,60 +40,46 @@ class History:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(path)
-        self._record = self._folder.record()
         self.path: Path = self._folder.path
-        self.id: str = self._record["id"]
+        self.id: str = self._folder.record()["id"]
 
     def __repr__(self) -> str:
         return f"<run {self.path}: {self.status} at step {self.step}>"
 
     @property
     def status(self) -> Status:
-        held = lock.is_held(self.path)  # before the journal, or a run that ends in between would look killed
-        last = self._last_event()
-        if isinstance(last, End):
-            return last.status
-        return "running" if held else "killed"
+        return Outline(self._folder).status
 
     @property
     def step(self) -> int:
         """Steps completed, as far as the journal has got."""
-        step = 0
-        for segment in lineage.segments(self._folder)[-1:]:
-            for event in lineage.read_backwards(segment.path):
-                if isinstance(event, Saved) and event.kind == "resume":  # written late, by another thread
-                    step = max(step, event.step)
-                elif isinstance(event, Start | Position | Metrics | Epoch | End):
-                    return max(step, event.step)
-        return step
+        return Outline(self._folder).step
 
     @property
     def config(self) -> dict[str, Any]:
         """That of the newest attempt."""
-        segments = lineage.segments(self._folder)
-        config: dict[str, Any] = segments[-1].start.config if segments else self._record["config"]
-        return config
+        return Outline(self._folder).config
 
     def metric(self, name: str) -> Series:
         """A metric's whole history, across resumes: no step twice, none missing."""
-        steps, values, names = [], [], set[str]()
-        for event in self.events():
-            if isinstance(event, Metrics):
-                if name in event.values:
-                    steps.append(event.step)
-                    values.append(event.values[name])
-                elif not steps:
-                    names.update(event.values)
+        outline = Outline(self._folder)
+        steps, values = outline.series(name)
         if not steps:
+            names = sorted(outline.names())
             raise NotFound(
-                f"{self.path} has no metric {name!r}. It has: {listing(sorted(names), 20)}." + did_you_mean(name, names)
+                f"{self.path} has no metric {name!r}. It has: {listing(names, 20)}." + did_you_mean(str(name), names)
             )
-        return Series(np.array(steps, np.int64), np.array(values, np.float64))
+        return Series(np.asarray(steps).astype(np.int64), np.asarray(values))
 
     def events(self, follow: bool = False) -> Iterator[Event]:
         """The journal, oldest first. With `follow`, goes on until the attempt that is running ends."""
-        for segment in lineage.segments(self._folder):
-            tail = lineage.Tail(segment.path)
+        outline = Outline(self._folder)
+        for gap in outline.gaps():
+            warn(gap)
+        for segment in outline.segments:
+            for change in columns.changes(segment.path, segment.end):
+                warn(f"{change} The events there may be wrong.")
+            tail = lineage.Tail(segment.path, on_damage=columns.warn_of_line)
             while follow and segment.end is None and self._is_running(segment.start.attempt):
                 yield from tail.new_events()
                 time.sleep(_POLL_EVERY)
@@ -140,10 +128,6 @@ class History:
             except PillionError:
                 if checkpoint.path.exists() or checkpoint is at:  # else the live run has just pruned it
                     raise
-
-    def _last_event(self) -> Event | None:
-        segments = lineage.segments(self._folder)
-        return next(lineage.read_backwards(segments[-1].path), None) if segments else None
 
     def _is_running(self, attempt: int) -> bool:
         return self._folder.attempts()[-1:] == [attempt] and self.status == "running"

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic_core
 
 from pillion.events import Event, Metrics
-from pillion.store import files
+from pillion.store import files, index, lineage
 
 FLUSH_EVERY = 0.2
 
@@ -34,7 +34,10 @@ class Journal:
         self._on_error = on_error
         self._queue: deque[Event | Mark] = deque()
         self._unwritten = bytearray()
-        self._events = self._offset = 0
+        self._events = 0
+        self._index: Path | None = index.path_of(path)
+        self._block = index.Builder()
+        self._unindexed: list[index.Block] = []
         self._writing = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, name="pillion-journal", daemon=True)
@@ -52,14 +55,14 @@ class Journal:
             for _ in range(len(self._queue)):
                 entry = self._queue.popleft()
                 if isinstance(entry, Mark):
-                    entry.event, entry.offset = self._events, self._offset
-                    continue
-                line = encode(entry)
-                self._unwritten += line
-                self._events += 1
-                self._offset += len(line)
+                    entry.event, entry.offset = self._events, self._block.end
+                    self._end_block()  # so that all the history of a checkpoint has a checksum
+                else:
+                    self._add(entry)
             while self._unwritten:
                 del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+            if self._unindexed:
+                self._write_index()
 
     def sync(self) -> None:
         self.flush()
@@ -68,10 +71,36 @@ class Journal:
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+        self.mark()
         try:
             self.sync()
         finally:
             os.close(self._descriptor)
+
+    def _add(self, event: Event) -> None:
+        try:
+            line = _to_json(event)
+            full = self._block.add(line, event)
+        except (ValueError, TypeError, RuntimeError):  # index the line as a reader will find it
+            line = encode(event)
+            full = self._block.add(line, lineage.parse(line))
+        self._unwritten += line
+        self._events += 1
+        if full:
+            self._end_block()
+
+    def _end_block(self) -> None:
+        if self._block.end > self._block.start:
+            self._unindexed.append(self._block.finish())
+
+    def _write_index(self) -> None:
+        blocks, self._unindexed = self._unindexed, []
+        if self._index:
+            try:
+                with self._index.open("ab") as file:
+                    file.writelines(map(index.encode, blocks))
+            except OSError:  # it ends here, and readers parse the rest of the journal
+                self._index = None
 
     def _keep_writing(self) -> None:
         failing = False
@@ -87,15 +116,20 @@ class Journal:
 
 def encode(event: Event) -> bytes:
     """Strictly valid JSON: NaN and the infinities become strings."""
+    try:
+        return _to_json(event)
+    except (pydantic_core.PydanticSerializationError, UnicodeError):
+        return _to_json(event, _encodable)
+
+
+def _to_json(event: Event, prepare: Callable[[Any], Any] | None = None) -> bytes:
     record: dict[str, Any] = {"type": event.type, "step": event.step, "time": round(event.time, 4)}
     if isinstance(event, Metrics):
         record["values"] = event.values
     else:
         record.update((name, getattr(event, name)) for name in event.__dataclass_fields__ if name not in record)
-    try:
-        return pydantic_core.to_json(record, inf_nan_mode="strings", fallback=_fetch) + b"\n"
-    except (pydantic_core.PydanticSerializationError, UnicodeError):
-        return pydantic_core.to_json(_encodable(record), inf_nan_mode="strings", fallback=_fetch) + b"\n"
+    ready = prepare(record) if prepare else record
+    return pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=_fetch) + b"\n"
 
 
 def _fetch(value: Any) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,7 @@ from pillion.store import files
 from pillion.store.folder import RunFolder
 
 _BLOCK = 1 << 16
+_HIGHEST, _LATEST = 1 << 53, 1e11  # what a float holds as a step, and a calendar as a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ def start_of(folder: RunFolder, attempt: int) -> Start | None:
 def lines(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]:
     """Whole lines between two byte offsets. A torn last line is left out."""
     with files.explained("read", path):
-        if (file := _open(path)) is None:
+        if (file := open_if_there(path)) is None:
             return
         with file:
             position = file.seek(max(start, 0))
@@ -70,7 +71,7 @@ def read(path: Path, start: int = 0, end: int | None = None) -> Iterator[Event]:
 
 def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
     with files.explained("read", path):
-        if (file := _open(path)) is None:
+        if (file := open_if_there(path)) is None:
             return
         with file:
             size = file.seek(0, os.SEEK_END)
@@ -86,15 +87,18 @@ def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
 class Tail:
     """Reads a journal as it grows."""
 
-    def __init__(self, path: Path, offset: int = 0) -> None:
+    def __init__(self, path: Path, offset: int = 0, on_damage: Callable[[Path, int], None] | None = None) -> None:
         self.path = path
         self.offset = offset
+        self._on_damage = on_damage
 
     def new_events(self, end: int | None = None) -> Iterator[Event]:
         for line in lines(self.path, self.offset, end):
             self.offset += len(line)
             if event := parse(line):
                 yield event
+            elif self._on_damage and not is_newer(line):
+                self._on_damage(self.path, self.offset - len(line))
 
 
 def parse(line: bytes) -> Event | None:
@@ -102,6 +106,8 @@ def parse(line: bytes) -> Event | None:
     try:
         record = pydantic_core.from_json(line)
         kind = EVENT_TYPES[record["type"]]
+        if not (0 <= record["step"] < _HIGHEST and 0 <= record["time"] < _LATEST):
+            return None
         if issubclass(kind, Metrics):  # nearly every line, so it skips the general validator
             values = {name: float(value) for name, value in record["values"].items()}
             return kind(step=int(record["step"]), time=float(record["time"]), values=values)
@@ -111,6 +117,15 @@ def parse(line: bytes) -> Event | None:
     return event
 
 
+def is_newer(line: bytes) -> bool:
+    """Whether a line that `parse` refused is a sound event of a type that this pillion does not know."""
+    try:
+        kind = pydantic_core.from_json(line)["type"]
+    except (ValueError, TypeError, KeyError):
+        return False
+    return isinstance(kind, str) and kind not in EVENT_TYPES
+
+
 @functools.cache
 def _validator(name: str) -> Any:
     from pydantic import TypeAdapter
@@ -118,7 +133,7 @@ def _validator(name: str) -> Any:
     return TypeAdapter(EVENT_TYPES[name])
 
 
-def _open(path: Path) -> BinaryIO | None:
+def open_if_there(path: Path) -> BinaryIO | None:
     try:
         return path.open("rb")
     except FileNotFoundError:

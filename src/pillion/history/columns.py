@@ -1,0 +1,182 @@
+"""Answers questions about one attempt from its journal's index, and from the journal where the index falls short."""
+
+import contextlib
+import os
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from pillion.errors import warn
+from pillion.events import Event
+from pillion.store import files, index, lineage
+from pillion.store.index import OFFSET, STEP, TIME, VALUES, Block, Group
+
+E = TypeVar("E", bound=Event)
+Rows = list["array[float]"]
+
+
+class Columns:
+    """The journal as it stood when this was made. Each `end` is a byte offset in it, and None is all of it."""
+
+    def __init__(self, journal: Path) -> None:
+        self.path = journal
+        self._blocks = _indexed(journal)
+        if self._blocks and (change := next(changed(journal, self._blocks[-1:]), None)):
+            warn(f"{change} The metrics are read from its index, as they were written.")
+        self._blocks += _parsed(journal, self._blocks[-1].end if self._blocks else 0, None)
+
+    def groups(self, end: int | None = None) -> Iterator[Group]:
+        for block in self._before(end):
+            if end is None or block.end <= end:
+                yield from block.groups
+            else:
+                yield from (group for each in _parsed(self.path, block.start, end) for group in each.groups)
+
+    def stretches(self, name: str, end: int | None = None) -> Iterator[Rows]:
+        """A metric's steps and values, a block at a time."""
+        return self._gather(lambda group: [STEP, VALUES + group.names.index(name)] if name in group.names else [], end)
+
+    def last_values(self, end: int | None = None) -> dict[str, tuple[int, float]]:
+        """The step and the value with which each metric was last seen."""
+        found: dict[str, tuple[int, float]] = {}
+
+        def wanted(group: Group) -> list[int]:
+            new = any(name not in found for name in group.names)
+            return [OFFSET, STEP, *range(VALUES, VALUES + len(group.names))] if new else []
+
+        with self._index_file() as file:
+            for block in reversed(self._before(end)):
+                lines = [([each[-1] for each in rows], group) for group, rows in self._read(file, block, wanted, end)]
+                for (_, step, *values), group in sorted(lines, reverse=True):
+                    for name, value in zip(group.names, values, strict=True):
+                        found.setdefault(name, (int(step), value))
+        return found
+
+    def places(self, kind: type[Event], end: int | None = None) -> Rows:
+        """The offsets and the steps of the events of one type."""
+        return joined(self._gather(lambda group: [OFFSET, STEP] if group.type == kind.type else [], end))
+
+    def events(self, kind: type[E], offsets: "array[float] | list[float]") -> Iterator[E]:
+        with files.explained("read", self.path), self.path.open("rb") as file:
+            for offset in offsets:
+                file.seek(int(offset))
+                if isinstance(event := lineage.parse(file.readline()), kind):
+                    yield event
+                else:
+                    warn_of_line(self.path, int(offset))
+
+    def time_at(self, step: int, types: tuple[str, ...]) -> float | None:
+        """When an event of these types first had this step or a later one."""
+
+        def wanted(group: Group) -> list[int]:
+            return [STEP, TIME] if group.type in types and group.top >= step else []
+
+        with self._index_file() as file:
+            for block in self._blocks:
+                found = self._read(file, block, wanted, None)
+                if times := [time for _, rows in found for at, time in zip(*rows, strict=True) if at >= step]:
+                    return min(times)
+        return None
+
+    def _gather(self, wanted: Callable[[Group], list[int]], end: int | None) -> Iterator[Rows]:
+        """Two columns in the journal's order, a block at a time."""
+        with self._index_file() as file:
+            for block in self._before(end):
+                found = self._read(file, block, wanted, end)
+                if len(found) == 1:
+                    yield found[0][1]
+                elif found:
+                    found = self._read(file, block, lambda group: wanted(group) and [OFFSET, *wanted(group)], end)
+                    merged = sorted(row for _, rows in found for row in zip(*rows, strict=True))
+                    yield [array("d", [row[number] for row in merged]) for number in (1, 2)]
+
+    def _read(
+        self, file: BinaryIO | None, block: Block, wanted: Callable[[Group], list[int]], end: int | None
+    ) -> list[tuple[Group, Rows]]:
+        found, cut = [], end is not None and end < block.end
+        for group in block.groups:
+            if numbers := wanted(group):
+                read = [block.column(file, group, number) for number in ([*numbers, OFFSET] if cut else numbers)]
+                rows = [each for each in read if each is not None]
+                if len(rows) < len(read):
+                    self._mend(block)
+                    return self._read(file, block, wanted, end)
+                if cut:
+                    count = bisect_left(rows.pop(), end or 0)
+                    rows = [each[:count] for each in rows]
+                if rows[0]:
+                    found.append((group, rows))
+        return found
+
+    def _mend(self, block: Block) -> None:
+        """In memory: readers never write to a run."""
+        for change in changed(self.path, [block]):
+            warn(f"{change} Its index is damaged there too, so the metrics of that stretch may be wrong.")
+        builder = index.Builder(block.start, block.start)
+        for line in lineage.lines(self.path, block.start, block.end):
+            builder.add(line, lineage.parse(line))
+        mended = builder.finish()
+        block.groups, block.body = mended.groups, mended.body
+
+    def _before(self, end: int | None) -> list[Block]:
+        return [block for block in self._blocks if end is None or block.start < end]
+
+    @contextlib.contextmanager
+    def _index_file(self) -> Iterator[BinaryIO | None]:
+        with files.explained("read", index.path_of(self.path)), _open_index(self.path) as file:
+            yield file
+
+
+def joined(stretches: Iterable[Rows]) -> Rows:
+    first, second = array("d"), array("d")
+    for more_first, more_second in stretches:
+        first += more_first
+        second += more_second
+    return [first, second]
+
+
+def changes(journal: Path, end: int | None = None) -> Iterator[str]:
+    return changed(journal, [block for block in _indexed(journal) if end is None or block.start < end])
+
+
+def warn_of_line(journal: Path, offset: int) -> None:
+    warn(f"{journal} has a damaged line at byte {offset}, which is left out. Restore the file from a copy.")
+
+
+def changed(journal: Path, blocks: list[Block]) -> Iterator[str]:
+    """A sentence for each stretch of the journal that is not as it was written."""
+    with files.explained("read", journal), journal.open("rb") as file:
+        for block in (block for block in blocks if not block.matches(file)):
+            top = max((group.top for group in block.groups), default=0)
+            yield f"{journal} is damaged between bytes {block.start} and {block.end}, by step {top}: wrong checksum."
+
+
+def _indexed(journal: Path) -> list[Block]:
+    """After a power cut, the index can be ahead of the journal."""
+    found = []
+    with _open_index(journal) as file, contextlib.suppress(index.Damaged, OSError):
+        for block in index.blocks(file) if file else ():
+            found.append(block)
+    with files.explained("read", journal):
+        size = os.path.getsize(journal)
+    return [block for block in found if block.end <= size]
+
+
+def _open_index(journal: Path) -> contextlib.AbstractContextManager[BinaryIO | None]:
+    try:
+        return index.path_of(journal).open("rb", buffering=0)
+    except OSError:
+        return contextlib.nullcontext()
+
+
+def _parsed(journal: Path, start: int, end: int | None) -> Iterator[Block]:
+    builder = index.Builder(start, start)
+    for line in lineage.lines(journal, start, end):
+        event = lineage.parse(line)
+        if event is None and not lineage.is_newer(line):
+            warn_of_line(journal, builder.end)
+        if builder.add(line, event):
+            yield builder.finish()
+    yield builder.finish()

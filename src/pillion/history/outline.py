@@ -1,0 +1,113 @@
+"""A run as its journals have it at one moment. Needs no NumPy and reads no checkpoint, so that `ls` stays quick."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pillion.errors import warn
+from pillion.events import End, Epoch, Event, Metrics, Position, Saved, Start, Stats, Status
+from pillion.history.columns import Columns, E, Rows, joined
+from pillion.store import lineage, lock
+from pillion.store.folder import RunFolder
+
+
+class Outline:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.record = folder.record()
+        self._held = lock.is_held(folder.path)  # before the journal, or a run that ends in between would look killed
+        self.segments = lineage.segments(folder)
+        self._columns: dict[int, Columns] = {}
+
+    @functools.cached_property
+    def last_event(self) -> Event | None:
+        return next(lineage.read_backwards(self.segments[-1].path), None) if self.segments else None
+
+    @property
+    def status(self) -> Status:
+        if isinstance(self.last_event, End):
+            return self.last_event.status
+        return "running" if self._held else "killed"
+
+    @functools.cached_property
+    def step(self) -> int:
+        return last_step(lineage.read_backwards(self.segments[-1].path)) if self.segments else 0
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config: dict[str, Any] = self.segments[-1].start.config if self.segments else self.record["config"]
+        return config
+
+    def gaps(self) -> Iterator[str]:
+        """A sentence for each part of the history that is lost."""
+        folder, way_out = self.folder, "Restore the file from a copy."
+        if self.segments and (parent := self.segments[0].start.parent):
+            first = self.segments[0].start
+            yield (
+                f"The history of {folder.path} lacks all before step {first.step}: the journal of attempt "
+                f"{parent.get('attempt')} is missing, or its first line is damaged. {way_out}"
+            )
+        for segment in self.segments:
+            if segment.end is not None and os.path.getsize(segment.path) < segment.end:
+                yield f"{segment.path} is cut short: a later attempt goes on from byte {segment.end}. {way_out}"
+        newest = self.segments[-1].start.attempt if self.segments else 0
+        for attempt in (each for each in folder.attempts() if each > newest):
+            if next(lineage.lines(folder.journal(attempt)), None) and not lineage.start_of(folder, attempt):
+                yield f"The first line of {folder.journal(attempt)} is damaged, so that attempt is left out. {way_out}"
+
+    def columns(self, attempt: int) -> Columns:
+        if attempt not in self._columns:
+            self._columns[attempt] = Columns(self.folder.journal(attempt))
+        return self._columns[attempt]
+
+    def names(self) -> dict[str, str]:
+        """Each metric, in the order of its first appearance, with the type of the event that last held it."""
+        return {name: group.type for each, end in self._history for group in each.groups(end) for name in group.names}
+
+    def counts(self) -> Counter[str]:
+        """The number of values of each metric."""
+        counts = Counter[str]()
+        for group in (group for each, end in self._history for group in each.groups(end)):
+            counts.update(dict.fromkeys(group.names, group.rows))
+        return counts
+
+    def stretches(self, name: str) -> Iterator[Rows]:
+        return (rows for each, end in self._history for rows in each.stretches(name, end))
+
+    def series(self, name: str) -> Rows:
+        """Steps and values."""
+        return joined(self.stretches(name))
+
+    def last_values(self) -> dict[str, tuple[int, float]]:
+        return {name: last for each, end in self._history for name, last in each.last_values(end).items()}
+
+    def steps_of(self, kind: type[Event]) -> list[int]:
+        return [int(step) for each, end in self._history for step in each.places(kind, end)[1]]
+
+    def events(self, kind: type[E], last: int | None = None) -> list[E]:
+        """The history's events of one type, or only the `last` few."""
+        found: list[E] = []
+        for each, end in reversed(self._history):
+            if last is None or len(found) < last:
+                offsets = each.places(kind, end)[0]
+                found[:0] = each.events(kind, offsets if last is None else offsets[len(found) - last :])
+        return found
+
+    @functools.cached_property
+    def _history(self) -> list[tuple[Columns, int | None]]:
+        for gap in self.gaps():
+            warn(gap)
+        return [(self.columns(segment.start.attempt), segment.end) for segment in self.segments]
+
+
+def last_step(backwards: Iterator[Event]) -> int:
+    """The steps that an attempt completed, from its events in reverse."""
+    step = 0
+    for event in backwards:
+        if isinstance(event, Saved) and event.kind == "resume":  # written late, by another thread
+            step = max(step, event.step)
+        elif isinstance(event, Start | Position | Metrics | Epoch | End) and not isinstance(event, Stats):
+            return max(step, event.step)
+    return step
