@@ -1,0 +1,133 @@
+"""Gathers what the page shows, as plain values."""
+
+import base64
+import json
+import math
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pillion.events import Media, Saved, Skip
+from pillion.history import media, table
+from pillion.history.details import details
+from pillion.history.outline import Outline
+from pillion.report import downsample
+from pillion.store import files
+
+BUCKETS, FEWEST_BUCKETS, MOST_BUCKETS = 40_000, 60, 4000
+"""For all curves together, and for each."""
+HISTOGRAMS, MOST_HISTOGRAMS = 4000, 100
+MEDIA_BYTES, MOST_MEDIA, MOST_TEXT = 8 << 20, 24, 20_000
+MOST_MARKS = 2000
+
+_SHOWN = {"image/png", "image/jpeg", "image/gif", "image/webp", "video/mp4", "video/webm"}
+"""Any other file is only offered for download, so that the browser never interprets it."""
+
+Reel = tuple[dict[str, Any], Path, str, list[Media]]
+"""The media of one name: the run's entry, its folder, the name and the events."""
+
+
+def content(outlines: list[Outline]) -> dict[str, Any]:
+    runs: list[dict[str, Any]] = [
+        details(each) | {"marks": _marks(each), "histograms": [], "media": []} for each in outlines
+    ]
+    _add_curves(runs, outlines)
+    reels: list[Reel] = []
+    for run, outline in zip(runs, outlines, strict=True):
+        named: dict[tuple[str, bool], list[Media]] = defaultdict(list)
+        for event in outline.events(Media):
+            named[event.name, event.kind == "histogram"].append(event)
+        reels += [(run, outline.folder.path, name, events) for (name, _), events in named.items()]
+    _add_histograms([reel for reel in reels if reel[3][0].kind == "histogram"])
+    _add_media([reel for reel in reels if reel[3][0].kind != "histogram"])
+    configs = [table.flattened(run.pop("config")) for run in runs]
+    differing = set(table.differing(configs))
+    settings = [
+        {"key": key, "differs": key in differing, "values": [_setting(config, key) for config in configs]}
+        for key in dict.fromkeys(key for config in configs for key in config)
+    ]
+    return {"made": time.time(), "runs": runs, "config": settings}
+
+
+def _setting(config: dict[str, Any], key: str) -> str | None:
+    if key not in config:
+        return None
+    return _cut(value if isinstance(value := config[key], str) else json.dumps(value, ensure_ascii=False), 2000)
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
+
+
+def _add_curves(runs: list[dict[str, Any]], outlines: list[Outline]) -> None:
+    curves = [
+        (metric, outline, counts[metric["name"]])
+        for run, outline, counts in zip(runs, outlines, map(Outline.counts, outlines), strict=True)
+        for metric in run["metrics"]
+    ]
+    budgets = downsample.shares([count for *_, count in curves], BUCKETS, FEWEST_BUCKETS, MOST_BUCKETS)
+    for (metric, outline, _), buckets in zip(curves, budgets, strict=True):
+        steps, values = outline.series(metric["name"])
+        metric.update(downsample.curve(np.asarray(steps), np.asarray(values), buckets))
+
+
+def _marks(outline: Outline) -> dict[str, list[int]]:
+    # A resume point's own event comes after its place in the journal, so only the next attempt's start has it.
+    resumed = [segment.start.step for segment in outline.segments if segment.start.parent]
+    return {"checkpoint": _thinned([*outline.steps_of(Saved), *resumed]), "skip": _thinned(outline.steps_of(Skip))}
+
+
+def _thinned(steps: list[int]) -> list[int]:
+    """Where there are too many, one for each stretch of the run that has any."""
+    stretch = max(steps) // MOST_MARKS + 1 if len(steps) > MOST_MARKS else 1
+    return sorted({step // stretch: step for step in steps}.values())
+
+
+def _add_histograms(reels: list[Reel]) -> None:
+    for run, _, name, events in reels:
+        sound = [event for event in events if _is_histogram(event.data)]
+        chosen = downsample.spread(len(sound), min(max(HISTOGRAMS // len(reels), 4), MOST_HISTOGRAMS))
+        if chosen:
+            run["histograms"].append(
+                {"name": name, "items": [{**sound[at].data, "step": sound[at].step} for at in chosen]}
+            )
+
+
+def _is_histogram(data: dict[str, Any]) -> bool:
+    counts = data.get("counts")
+    numbers = [data.get("min"), data.get("max"), *counts] if isinstance(counts, list) and counts else [None]
+    return all(isinstance(each, int) or (isinstance(each, float) and math.isfinite(each)) for each in numbers)
+
+
+def _add_media(reels: list[Reel]) -> None:
+    """Each name gets its newest item before any gets a second, until the budget is spent."""
+    queue = []
+    for run, folder, name, events in reels:
+        items: list[dict[str, Any]] = []
+        run["media"].append({"name": name, "count": len(events), "items": items})
+        chosen = downsample.spread(len(events), MOST_MEDIA)[::-1]
+        queue += [(rank, items, folder, events[at]) for rank, at in enumerate(chosen)]
+    left = MEDIA_BYTES
+    for rank, items, folder, event in sorted(queue, key=lambda each: each[0]):
+        item = _item(folder, event, left)
+        size = len(item.get("base64") or item.get("text") or "")
+        if rank == 0 or (0 < size <= left):
+            items.insert(0, item)
+            left -= size
+
+
+def _item(folder: Path, event: Media, room: int) -> dict[str, Any]:
+    item: dict[str, Any] = {"step": event.step, "caption": _cut(str(event.data.get("caption") or ""), 500)}
+    if "path" not in event.data:
+        return {**item, "text": _cut(str(event.data.get("text", "")), MOST_TEXT)}
+    if (path := media.file_of(folder, event)) is None:
+        return {**item, "note": "The file is not in the run's media folder."}
+    with files.explained("read", path):
+        if (size := path.stat().st_size) * 4 / 3 > room:
+            return {**item, "note": f"Too large for the report ({size:,} bytes): {path.relative_to(folder)}"}
+        mime = str(event.data.get("mime"))
+        shown = {"mime": mime if mime in _SHOWN else None, "name": path.name, "size": size}
+        return {**item, **shown, "base64": base64.b64encode(path.read_bytes()).decode()}
