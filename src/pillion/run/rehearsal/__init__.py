@@ -1,0 +1,17 @@
+"""Lets a command run the user's script in a scratch folder. `stage` is the command's side, `probe` the script's."""
+
+import os
+
+from pillion.run.attempt import Options
+
+VARIABLE = "PILLION_REHEARSAL"
+"""Holds the `Plan`, as JSON, in the environment of a script that `pillion drill` or `pillion replay` has started."""
+
+
+def adjust(options: Options) -> Options:
+    """The same object in an ordinary run."""
+    if not os.environ.get(VARIABLE):
+        return options
+    from pillion.run.rehearsal.diversion import divert
+
+    return divert(options)

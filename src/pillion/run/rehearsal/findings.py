@@ -1,0 +1,87 @@
+"""Reads a replayed step's captures, and says where it first turned non-finite."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pillion.activations.reader import Captures, open_captures
+from pillion.console import plural
+from pillion.errors import listing
+from pillion.run.rehearsal.replay_probe import BATCH, GRADIENTS
+from pillion.state import survey
+from pillion.state.values import encode_values
+from pillion.store import dtypes
+from pillion.store.dtypes import Finiteness
+
+_WORDS = {Finiteness.NAN: "NaN", Finiteness.INFINITE: "inf"}
+
+
+def findings(folder: Path, facts: dict[str, Any]) -> list[str]:
+    """`facts` is what the probe told."""
+    captures = open_captures(folder, framework="numpy")
+    bad = [(name, worst) for name, value in _in_order(captures) if (worst := _worst(value))]
+    gradients = list(dict.fromkeys(name.removeprefix(GRADIENTS) for name, _ in bad if _is_gradient(name)))
+    outputs = [(name, worst) for name, worst in bad if _is_activation(name)]
+    if traced := facts["traced"]:
+        outputs.sort(key=lambda each: traced.index(each[0]))
+
+    lines = []
+    if ruined := facts["ruined_before"]:
+        lines.append(f"non-finite before the step: {listing(ruined, 4)}. Replay an earlier step to see why.")
+    if in_batch := [worst for name, worst in bad if name == BATCH]:
+        lines.append(f"the batch holds {_WORDS[max(in_batch)]}")
+    lines += _forward(outputs, facts["tainted"])
+    # Once the forward pass has a NaN, so has the backward pass, from its very beginning.
+    if facts["backward"] and all(worst != Finiteness.NAN for _, worst in outputs):
+        lines.append(_backward(*facts["backward"]))
+    if gradients:
+        routine = " (under a loss scaler, an overflow now and then is routine)" if facts["scaled"] else ""
+        lines.append(f"non-finite gradients: {listing(gradients, 4)}{routine}")
+    if turned := [name for name in facts.get("ruined_after", ()) if name not in ruined]:
+        lines.append(f"non-finite after the step: {listing(turned, 4)}")
+    return [*(lines or ["all that was captured is finite, and so are the weights"]), *_inventory(captures)]
+
+
+def _forward(outputs: list[tuple[str, Finiteness]], tainted: list[str]) -> Iterator[str]:
+    """An inf may be a harmless mask, so the first NaN is named too."""
+    first_nan = next((each for each in outputs if each[1] == Finiteness.NAN), None)
+    for name, worst in dict.fromkeys(filter(None, [*outputs[:1], first_nan])):
+        what = "non-finite output" if (name, worst) == outputs[0] else "NaN"
+        source = ", whose input was non-finite already" if name in tainted else ""
+        yield f"first {what}: {name} ({_WORDS[worst]}){source}"
+
+
+def _backward(module: str, given: bool) -> str:
+    name = module or "the model's own forward"
+    if given:
+        return f"first non-finite gradient: the one that reaches {name}, from the loss or other code outside the model"
+    return f"first non-finite gradient: {name}, in its backward pass"
+
+
+def _inventory(captures: Captures) -> Iterator[str]:
+    activations, gradients = sum(map(_is_activation, captures)), sum(map(_is_gradient, captures))
+    kept = ["the batch"] * (BATCH in captures) + [plural(activations, "activation"), plural(gradients, "gradient")]
+    yield f"kept {', '.join(kept)}: pillion.open_captures({str(captures.path)!r})"
+    if BATCH not in captures:
+        yield "to keep the batch, take it from run.batches, or call pillion.capture(batch=...)"
+    if not activations:
+        yield "to keep activations, track the model as a module, or call pillion.capture(name=...) inside it"
+    if not gradients:
+        yield "to keep gradients, pass them to run.check(of=...), or call pillion.capture(gradients=...)"
+
+
+def _is_activation(name: str) -> bool:
+    return name != BATCH and not _is_gradient(name)
+
+
+def _is_gradient(name: str) -> bool:
+    return f"{name}/".startswith(GRADIENTS)
+
+
+def _in_order(captures: Captures) -> Iterator[tuple[str, Any]]:
+    return ((record.name, record.load("numpy")) for record in captures._records)
+
+
+def _worst(value: Any) -> Finiteness:
+    arrays = encode_values(value, "value", lenient=True).arrays.values()
+    return max((dtypes.finiteness(survey.content(each), each.spec.dtype) for each in arrays), default=Finiteness.FINITE)
