@@ -7,8 +7,10 @@ from pillion.plugins.base import Plugin
 from pillion.plugins.checkpoint import Checkpoint
 from pillion.plugins.finite_check import FiniteCheck
 from pillion.plugins.progress import Progress
+from pillion.plugins.system_stats import SystemStats
+from pillion.plugins.throughput import Throughput
 
-DEFAULTS: tuple[type[Plugin], ...] = (Checkpoint, FiniteCheck, Progress)
+DEFAULTS: tuple[type[Plugin], ...] = (Checkpoint, FiniteCheck, Progress, SystemStats, Throughput)
 
 
 def with_defaults(plugins: Iterable[Plugin] | Plugin, defaults: bool) -> list[Plugin]:

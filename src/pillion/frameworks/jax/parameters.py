@@ -1,0 +1,27 @@
+"""Tells the parameters in tracked trees from optimizer state and running statistics."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from pillion.frameworks.base import dotted
+
+_BY_NAME = ("opt_state", "batch_stats")
+_BY_TYPE = ("optax.", "flax.nnx.variablelib.BatchStat", "equinox.nn._stateful.State")
+
+
+def others(things: Mapping[str, Any]) -> Iterator[str]:
+    """The paths below which no parameter lies."""
+    for name, tree in things.items():
+        with contextlib.suppress(ValueError):  # a dict whose keys cannot be sorted, which is no tree of JAX's
+            for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_other):
+                keys = [name, *jax.tree_util.keystr(path, simple=True, separator="\0").split("\0")[: len(path)]]
+                named = next((index for index, key in enumerate(keys) if key in _BY_NAME), None)
+                if named is not None or _is_other(node):
+                    yield dotted(tuple(keys if named is None else keys[: named + 1]))
+
+
+def _is_other(node: Any) -> bool:
+    return f"{type(node).__module__}.{type(node).__name__}".startswith(_BY_TYPE)
