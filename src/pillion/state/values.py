@@ -7,6 +7,7 @@ from pillion.frameworks import registry
 from pillion.frameworks.base import Adapter, Path
 from pillion.state.adapters import type_name
 from pillion.state.encode import Part, _Encoder, _refusal
+from pillion.state.survey import _without_extras
 
 
 class NoRun:
@@ -21,6 +22,11 @@ class NoRun:
 def encode_values(value: Any, name: str, *, lenient: bool = False) -> Part:
     """Like `encode`, without what only an exact resume needs. With `lenient`, what cannot be saved becomes None."""
     return _ValuesEncoder(lenient).run(value, name)
+
+
+def values_only(structure: Any) -> Any:
+    """A checkpoint's structure as `encode_values` would have made it."""
+    return _without_extras(structure)
 
 
 class _ValuesEncoder(_Encoder):

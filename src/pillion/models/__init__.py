@@ -1,0 +1,1 @@
+"""Models outside a run: model files, warm starts, comparisons, summaries and exports."""

@@ -1,0 +1,221 @@
+"""`diff`: what differs between two configs, models, checkpoints or runs."""
+
+import contextlib
+import functools
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion import console
+from pillion.errors import NotFound, UsageError, listing
+from pillion.frameworks.base import MISSING, SavedArray, dotted
+from pillion.history.reader import At, History
+from pillion.models import configs, format, sources
+from pillion.models.stored import Stored, leaves, of_part
+from pillion.state import config as plain
+from pillion.state.values import encode_values
+from pillion.store import dtypes, files
+from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.folder import RunFolder
+
+_SHOWN = 50
+_BLOCK = 1 << 20
+_CONFIG_FILES = (".json", ".toml", ".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    kind: str
+    """One of "missing", "dtype", "shape", "bits", or "value" for what is not an array."""
+    a: str
+    b: str
+    count: int | None = None
+    """The elements that differ, where the shapes are equal."""
+    largest: float | None = None
+    """The largest absolute difference. NaN where only one side has a NaN."""
+
+    def __str__(self) -> str:
+        text = self.a if self.kind == "bits" else f"{self.a} -> {self.b}"
+        return text if not self.count else f"{text}, {self.count:,} differ, by up to {self.largest:.3g}"
+
+
+class Diff(list[Difference]):
+    """A list that prints as a table, and is empty when nothing differs."""
+
+    def lines(self) -> list[str]:
+        names = [console.printable(each.name) for each in self]
+        width = min(max(map(len, names), default=0), 60)
+        return [f"{name:<{width}}   {each}" for name, each in zip(names, self, strict=True)] or ["no differences"]
+
+    def __repr__(self) -> str:
+        lines = self.lines()
+        return "\n".join([*lines[:_SHOWN], f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else lines)
+
+
+def diff(a: Any, b: Any, *, part: str | None = None, at: At = "latest") -> Diff:
+    """Compare what both sides have: configs by value, arrays by dtype, shape and bits. NaN equals NaN.
+
+    A side is a config, a model, or the path of a config file, a safetensors file, a checkpoint or a run. `part`
+    narrows a checkpoint to one part, and `at` picks a run's checkpoint.
+    """
+    left, right = _side(a, at), _side(b, at)
+    found, compared = Diff(), False
+    run_and_model = (left.single and right.parts is not None) or (right.single and left.parts is not None)
+    if left.config is not None and right.config is not None and part is None and not run_and_model:
+        prefix = "config" if left.has_values or right.has_values else ""
+        changes = plain.changes(left.config, right.config, prefix)
+        found += (_of_values(name, old, new) for name, old, new in changes)
+        compared = True
+    if left.parts is not None and right.parts is not None and part is None:
+        if left.step != right.step:
+            found.append(_of_values("step", left.step, right.step))
+        for name in left.parts | right.parts:
+            if name in left.parts and name in right.parts:
+                with left.parts[name]() as old, right.parts[name]() as new:
+                    found += _of_trees(old, new, (name,))
+            else:
+                texts = ("tracked", "(not set)") if name in left.parts else ("(not set)", "tracked")
+                found.append(Difference(name, "missing", *texts))
+    elif left.has_values and right.has_values:
+        with left.model(part) as old, right.model(part) as new:
+            found += _of_trees(old, new, ())
+    elif not compared:
+        raise UsageError("One side has only a config, and the other only arrays, so there is nothing to compare.")
+    return found
+
+
+Opener = Callable[[], contextlib.AbstractContextManager[Stored]]
+
+
+@dataclass
+class _Side:
+    config: dict[str, Any] | None = None
+    single: Opener | None = None
+    parts: dict[str, Opener] | None = None
+    step: int | None = None
+    label: str = ""
+
+    @property
+    def has_values(self) -> bool:
+        return self.single is not None or self.parts is not None
+
+    def model(self, part: str | None) -> contextlib.AbstractContextManager[Stored]:
+        if self.single:
+            return self.single()
+        parts = self.parts or {}
+        name = part or next((each for each in ("model", "params") if each in parts), "model")
+        if name not in parts:
+            raise NotFound(f"{self.label} has no part {name!r}. Pass one of these as `part`: {listing(parts, 30)}.")
+        return parts[name]()
+
+
+def _side(value: Any, at: At) -> _Side:
+    if not isinstance(value, str | os.PathLike | History | SavedCheckpoint):
+        part = encode_values(value, "model", lenient=True)
+        is_model = part.main_arrays() or any(adapter.role for adapter, _ in part.objects.values())
+        if configs.is_config(value) and not is_model:
+            return _Side(config=configs.pack(value)[0])
+        stored = of_part(encode_values(value, "model"), "the model")
+        return _Side(single=lambda: contextlib.nullcontext(stored))
+    path = sources.path_of(value)
+    if path.suffix.lower() in _CONFIG_FILES and path.is_file():
+        return _Side(config=_config_file(path))
+    side = _Side(label=str(path))
+    if RunFolder(path).holds_run():
+        side.config = History(path).config
+        if at == "latest" and not History(path).checkpoints():
+            side.parts = {}
+            return side
+    if checkpoint := sources.checkpoint_of(value, at):
+        side.step = checkpoint.step
+        side.parts = {name: functools.partial(sources.opened_part, checkpoint, name) for name in checkpoint.parts}
+        return side
+    if not path.is_dir():
+        with format.opened(path) as file:
+            side.config = (file.description or {}).get("config")
+    side.single = functools.partial(sources.opened, value, "model", "latest")
+    return side
+
+
+def _config_file(path: Path) -> dict[str, Any]:
+    import yaml
+
+    with files.explained("read", path):
+        data = path.read_bytes()
+    parse: Any = {".json": json.loads, ".toml": tomllib.loads}.get(path.suffix.lower(), yaml.safe_load)
+    try:
+        return plain.to_plain(parse(data.decode("utf-8-sig")))
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read as a config: {error}") from None
+
+
+def _of_trees(a: Stored, b: Stored, prefix: tuple[str, ...]) -> Iterator[Difference]:
+    left, right = dict(leaves(a.tree())), dict(leaves(b.tree()))
+    unpaired = {dotted(path): path for path in right if path not in left}  # as between a flat file and a tree
+    for path, old in left.items():
+        new = right[path] if path in right else right.get(unpaired.pop(dotted(path), MISSING), MISSING)
+        name = dotted((*prefix, *path))
+        if isinstance(old, SavedArray) and isinstance(new, SavedArray):
+            yield from _of_arrays(name, old, new)
+        elif not _same_value(old, new):
+            yield _of_values(name, old, new)
+    paired = {dotted(path) for path in left} - unpaired.keys()
+    for path in right:
+        if path not in left and dotted(path) not in paired:
+            yield _of_values(dotted((*prefix, *path)), MISSING, right[path])
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return repr(a) == repr(b)
+    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+
+
+def _of_values(name: str, a: Any, b: Any) -> Difference:
+    texts = (str(each.spec) if isinstance(each, SavedArray) else plain.show(each) for each in (a, b))
+    largest = None
+    if {type(a), type(b)} <= {int, float}:
+        with contextlib.suppress(OverflowError):
+            largest = float(abs(a - b))
+    return Difference(
+        name, "missing" if a is MISSING or b is MISSING else "value", next(texts), next(texts), None, largest
+    )
+
+
+def _of_arrays(name: str, a: SavedArray, b: SavedArray) -> Iterator[Difference]:
+    if a.spec.shape != b.spec.shape:
+        yield Difference(name, "shape", str(a.spec), str(b.spec))
+        return
+    left, right, count, largest = a.read().reshape(-1), b.read().reshape(-1), 0, 0.0
+    for start in range(0, left.size, _BLOCK):
+        gaps = _gaps(left[start : start + _BLOCK], right[start : start + _BLOCK])
+        count, largest = count + gaps.size, float(np.maximum(largest, gaps.max(initial=0)))
+    if a.spec.dtype != b.spec.dtype or count:
+        yield Difference(
+            name, "bits" if a.spec.dtype == b.spec.dtype else "dtype", str(a.spec), str(b.spec), count, largest
+        )
+
+
+def _gaps(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:
+    """The absolute difference of each pair that differs: in bits, or in value where the dtypes differ."""
+    if a.dtype == b.dtype:
+        differs = (dtypes.as_bytes(a) != dtypes.as_bytes(b)).reshape(a.size, -1).any(axis=1)
+        a, b = a[differs], b[differs]
+        if a.dtype.kind in "iu":  # exact even where float64 is not
+            return (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(np.float64)
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
+    with np.errstate(all="ignore"):
+        x, y = a.astype(wide), b.astype(wide)
+        same = np.isnan(x) & np.isnan(y)
+        if a.dtype != b.dtype:
+            same |= x == y
+        gaps: NDArray[np.float64] = np.abs(x - y)[~same]
+    return gaps

@@ -1,0 +1,105 @@
+"""One view of a model's values, whether they lie in memory, in a checkpoint or in a file."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from pillion.frameworks.base import Path, SavedArray, SavedObject
+from pillion.state.decode import decode, decode_part
+from pillion.state.encode import Part
+from pillion.state.values import values_only
+from pillion.store.checkpoint import ArrayReader
+from pillion.store.manifest import PartRecord
+
+MODULE = "torch.module"
+
+_CONTAINER_KINDS = ("namedtuple", "torch.leaf")
+_CONTAINER_TYPES = (
+    "flax.core.frozen_dict:",
+    "flax.nnx.statelib:",
+    "pillion.frameworks.jax.",
+    "pillion.frameworks.torch.",
+)
+
+
+@dataclass
+class Stored:
+    label: str
+    """Where the values are, for messages."""
+    structure: Any
+    arrays: dict[str, SavedArray]
+    frozen: dict[str, str] = field(default_factory=dict)
+    """Fingerprints of the parameters that `pillion.trainable` left out."""
+
+    def tree(self) -> Any:
+        return decode(self.structure, self.arrays.__getitem__)
+
+    @property
+    def type(self) -> str | None:
+        """`module:name` of the model that was saved. None for a mere container of arrays."""
+        node = self.structure
+        if not isinstance(node, dict) or node.get("is") != "object" or node.get("kind") in _CONTAINER_KINDS:
+            return None
+        return None if (name := str(node.get("type"))).startswith(_CONTAINER_TYPES) else name
+
+
+def of_part(part: Part, label: str) -> Stored:
+    arrays = {
+        key: SavedArray(
+            array.spec,
+            array.framework.name,
+            array.framework.identity(array.value),
+            reader_of(functools.partial(array.framework.to_numpy, array.value)),
+        )
+        for key, array in part.arrays.items()
+    }
+    return Stored(label, part.structure, arrays)
+
+
+def of_record(record: PartRecord, reader: ArrayReader, label: str) -> Stored:
+    everything = decode_part({"structure": by_key(record["arrays"]), "arrays": record["arrays"]}, reader)
+    structure, used = values_only(record["structure"]), dict[str, SavedArray]()
+    decode(structure, lambda key: used.setdefault(key, everything[key]))
+    stored = Stored(label, structure, used)
+    if stored.type and structure.get("kind") == MODULE:
+        stored.frozen = decode(record["structure"]["extras"]["value"]["fingerprints"])
+    return stored
+
+
+def by_key(keys: Any) -> Any:
+    """The structure of a flat mapping from keys to their arrays."""
+    return {"is": "dict", "value": {key: {"is": "array", "value": key} for key in keys}}
+
+
+def reader_of(whole: Callable[[], NDArray[Any]]) -> Callable[..., None]:
+    """A `read_into` for an array that can only be had whole. It converts to the dtype that is asked for."""
+
+    def read_into(out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
+        starts = offset or (0,) * out.ndim
+        region = tuple(slice(start, start + size) for start, size in zip(starts, out.shape, strict=True))
+        out[...] = whole()[region] if region else whole()
+
+    return read_into
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """Those of a decoded container or object. None for a leaf."""
+    while isinstance(node, SavedObject):
+        node = node.state
+    if isinstance(node, list | tuple | deque):
+        return dict(enumerate(node))
+    return node if isinstance(node, dict) else None
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if below := children(node):
+        for key, child in below.items():
+            yield from leaves(child, (*path, key))
+    else:
+        while isinstance(node, SavedObject):
+            node = node.state
+        yield path, node
