@@ -120,7 +120,7 @@ def plugin(name: str) -> Callable[[type[P]], type[P]]:
             raise UsageError(f"@plugin({name!r}) goes on a subclass of pillion.Plugin.")
         kind.name = name
         built: Any = pydantic.dataclasses.dataclass(kind, kw_only=True, eq=False, config=_CONFIG)
-        built.__init__ = _explaining(built.__init__)
+        built.__init__ = _explaining(built, built.__init__)
         REGISTRY[name] = built
         return built
 
@@ -129,7 +129,7 @@ def plugin(name: str) -> Callable[[type[P]], type[P]]:
     return register
 
 
-def _explaining(init: Callable[..., None]) -> Callable[..., None]:
+def _explaining(kind: Any, init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def checked(self: Any, *args: Any, **options: Any) -> None:
         known = [field.name for field in dataclasses.fields(self)]
@@ -140,6 +140,8 @@ def _explaining(init: Callable[..., None]) -> Callable[..., None]:
         except pydantic.ValidationError as error:
             problems = dict.fromkeys(_problem(each, known) for each in error.errors())
             raise UsageError(f"{type(self).__name__}: {' '.join(problems)}") from None
+        finally:
+            kind.__init__ = checked  # building the validator, at the first call, has put pydantic's own back
         for option, value in options.items():  # pydantic would read True as 1
             if isinstance(value, bool) and type(getattr(self, option, None)) in (int, float):
                 raise UsageError(f"{type(self).__name__}: {option}={value}: write a number.")

@@ -1,5 +1,6 @@
 """Skips updates that are not finite, and ends a run that does not recover."""
 
+import dataclasses
 import math
 from collections import deque
 from typing import Any
@@ -7,9 +8,29 @@ from typing import Any
 from pydantic import PositiveInt
 
 from pillion.errors import listing
+from pillion.events import Skip
+from pillion.frameworks import jitted
 from pillion.plugins.base import Plugin, plugin
+from pillion.plugins.idle_gradients import IdleGradients
 from pillion.plugins.view import Check, Numbers, RunView
 from pillion.store.checkpoint import SavedCheckpoint
+
+_ROUTINE_OVERFLOWS = 40
+"""In a row. A scaler that halves its scale at each has come down from any sensible start by then."""
+
+
+@dataclasses.dataclass(slots=True)
+class _Step:
+    """What is known of one step. Its logged loss and the verdicts from inside `jit` may still be on a device."""
+
+    number: int = 0
+    checked: bool = False
+    reason: str | None = None
+    logged: Numbers | None = None
+    verdicts: list[jitted.Verdict] = dataclasses.field(default_factory=list)
+
+    def is_ready(self) -> bool:
+        return (self.logged is None or self.logged.ready("loss")) and all(each.ready() for each in self.verdicts)
 
 
 @plugin("finite_check")
@@ -20,63 +41,135 @@ class FiniteCheck(Plugin):
     """Bad steps in a row that end the run. A step whose logged `loss` is not finite counts too."""
 
     def on_start(self, run: RunView) -> None:
-        self._streak = 0
-        self._reason: str | None = None
-        self._checked = False
-        self._logged: Numbers | None = None
-        self._steps: deque[tuple[int, str | None, Numbers | None]] = deque()
+        self._run = run
+        self._streak = self._since = self._overflows = 0
+        self._reason = ""
+        self._idle = IdleGradients()
+        self._guards: list[jitted.Guard] = []
+        self._step = _Step()
+        self._unread: deque[_Step] = deque()
+
+    def on_loop(self, run: RunView) -> None:
+        self._guards = jitted.guards(run.tracked)
+
+    def on_step_start(self, run: RunView) -> None:
+        if self._step.checked or self._step.logged is not None:  # between the steps, so it belongs to none
+            self._step = _Step()
 
     def on_check(self, run: RunView, check: Check) -> str | None:
-        self._checked = True
+        self._step.checked = True
         if check.loss is not None and not math.isfinite(check.loss):
-            self._reason = f"the loss is {check.loss}"
+            names = _nonfinite_gradients(check)
+            reason = f"the loss is {check.loss}" + f", and the gradient of {names} is not finite" * bool(names)
         elif (norm := check.norm()) is not None and not math.isfinite(norm):
-            names = [name for name, each in check.norms().items() if not math.isfinite(each)]
-            reason = f"the gradient of {listing(names, 4)} is not finite" if names else f"the gradient norm is {norm}"
-            if (run.loss_scale() or 0) > 1:  # the scaler is still looking for its scale, and halves it each time
-                return reason
-            self._reason = reason
+            names = _nonfinite_gradients(check)
+            reason = f"the gradient of {names} is not finite" if names else f"the gradient norm is {norm}"
+            self._overflows += 1
+            if (run.loss_scale() or 0) > 1 and self._overflows <= _ROUTINE_OVERFLOWS:
+                return reason  # the scaler is still looking for its scale
         else:
+            self._overflows = 0
+            if self._idle.is_looking:
+                self._idle.see(check)
             return None
-        return self._reason
+        self._step.reason = reason
+        return reason
 
     def on_metrics(self, run: RunView, metrics: Numbers) -> None:
         if "loss" in metrics:
-            self._logged = metrics
+            self._step.logged = metrics
 
     def on_step(self, run: RunView) -> None:
-        if self._checked or self._logged is not None:
-            self._steps.append((run.step, self._reason, self._logged))
-            self._checked, self._reason, self._logged = False, None, None
-            self._judge(run, wait=False)
+        step = self._step
+        step.verdicts = [guard.read(run.tracked) for guard in self._guards]
+        for verdict in step.verdicts:
+            run.log(verdict.metrics)
+        if not step.checked and run.step % self.patience == 0:
+            self._look_at_the_scale(run)
+        if step.checked or step.logged is not None or step.verdicts:
+            step.number, self._step = run.step, _Step()
+            self._unread.append(step)
+            self._judge(run, step)
+
+    def on_boundary(self, run: RunView) -> None:
+        if self._unread and run.ending:
+            self._judge(run, None)
+        if self._idle.suspects and (not self._idle.is_looking or run.ending) and (message := self._idle.conclude()):
+            run.warn(message)
 
     def on_saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
-        if checkpoint.kind != "crash" and not checkpoint.healthy:
-            run.diverge(
-                f"{listing(checkpoint.manifest['nonfinite'], 4)} had turned non-finite by step {checkpoint.step}"
-            )
+        # When a save lands is a matter of timing, which must not decide a rollback. After a `break`, none can follow.
+        if not checkpoint.healthy and checkpoint.kind != "crash" and (checkpoint.kind == "final" or not run.recovers):
+            since = min(self._since, checkpoint.step) if self.is_alarmed(run) else checkpoint.step
+            names = checkpoint.manifest["nonfinite"]
+            reason = f"{listing(names, 4)} had turned non-finite by step {checkpoint.step}{_hint(names)}"
+            run.diverge(reason, since=since, final=True)
 
-    def _judge(self, run: RunView, *, wait: bool) -> None:
-        """A loss that is still on its device is looked at later, so that logging never stalls the loop."""
-        while self._steps:
-            step, reason, logged = self._steps[0]
-            if reason is None and logged is not None:
-                if not (wait or logged.ready("loss")):
-                    return
-                reason = None if math.isfinite(logged["loss"]) else f"the logged loss is {logged['loss']}"
-            self._steps.popleft()
-            self._streak = self._streak + 1 if reason else 0
-            if self._streak >= self.patience:
-                ruined = run.nonfinite()
-                weights = f", and {listing(ruined, 4)} turned non-finite" if ruined else ""
-                run.diverge(f"{self._streak} steps in a row were not finite: at step {step} {reason}{weights}")
+    def is_alarmed(self, run: RunView) -> bool:
+        while self._unread:
+            self._count(self._unread.popleft())
+        return self._streak > 0
+
+    def on_rollback(self, run: RunView, state: dict[str, Any]) -> None:
+        self.is_alarmed(run)
+        self._streak = self._overflows = 0
 
     def state_dict(self) -> dict[str, Any]:
-        streak = self._streak
-        for _, reason, logged in self._steps:
-            streak = streak + 1 if reason or (logged is not None and not math.isfinite(logged["loss"])) else 0
-        return {"streak": streak}
+        self.is_alarmed(self._run)  # the checkpoint's place in the journal has to come after these steps' skips
+        counts = {"streak": self._streak, "since": self._since, "overflows": self._overflows}
+        return counts | {"idle": dataclasses.asdict(self._idle)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._streak = state["streak"]
-        self._steps.clear()
+        self._streak, self._since, self._overflows = state["streak"], state["since"], state["overflows"]
+        self._idle, self._step = IdleGradients(**state["idle"]), _Step()
+
+    def _judge(self, run: RunView, latest: _Step | None) -> None:
+        """Reads what is ready, so that logging does not stall the loop.
+
+        Where a rollback may follow, it also reads whatever could complete a streak: the loop then runs at most
+        `patience` steps ahead of its device, and the divergence falls on the same step at any speed.
+        """
+        unread = self._unread
+        failed = latest is not None and latest.reason is not None
+        while unread and self._streak < self.patience:
+            could_end = run.recovers and self._streak + len(unread) >= self.patience
+            if not (latest is None or failed or could_end or unread[0].is_ready()):
+                break
+            self._count(unread.popleft())
+        if self._streak >= self.patience:
+            ruined = run.nonfinite()
+            weights = f", and {listing(ruined, 4)} turned non-finite{_hint(ruined)}" if ruined else ""
+            steps = f"{self._streak} steps in a row were not finite: " if self._streak > 1 else ""
+            run.diverge(f"{steps}{self._reason}{weights}", since=self._since)
+        elif failed and self._streak == 1 and (ruined := run.nonfinite()):  # no skip mends that
+            run.diverge(f"{listing(ruined, 4)} turned non-finite, and {self._reason}", since=self._since)
+
+    def _count(self, step: _Step) -> None:
+        reason = step.reason
+        for verdict in step.verdicts:
+            if skipped := verdict.skipped():
+                self._run.record(Skip(step=step.number, reason=skipped))
+                reason = reason or (None if verdict.is_finite() else skipped)
+        if reason is None and step.logged is not None and not math.isfinite(loss := step.logged["loss"]):
+            reason = f"the logged loss is {loss}"
+        self._streak = self._streak + 1 if reason else 0
+        if self._streak == 1:
+            self._since = step.number
+        if reason:
+            self._reason = f"at step {step.number} {reason}"
+
+    def _look_at_the_scale(self, run: RunView) -> None:
+        """Without `run.check`, a scaler skips its overflows unseen, and only its scale tells."""
+        if (scale := run.loss_scale()) is not None and scale <= 0.5**self.patience:
+            since = max(run.step - self.patience + 1, 1)
+            run.diverge(f"the gradients keep overflowing, though the loss scale has fallen to {scale:g}", since=since)
+
+
+def _nonfinite_gradients(check: Check) -> str:
+    names = [name for name, norm in check.norms().items() if not math.isfinite(norm)]
+    return listing(names, 4) if names else ""
+
+
+def _hint(names: list[str]) -> str:
+    in_accumulator = all(".acc_grads" in name for name in names)
+    return " (a NaN stays in optax.MultiSteps for good: put pillion.jax.guard around it)" if in_accumulator else ""

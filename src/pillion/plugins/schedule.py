@@ -1,6 +1,8 @@
 """The one schedule type: a number of steps, text such as "2 epochs" or "10 min", or a list of these."""
 
+import datetime
 import math
+import numbers
 import re
 import time
 from typing import Annotated, Any
@@ -19,11 +21,14 @@ _SECONDS = {
 _NUMBER = r"[0-9][0-9_]{0,17}(?:\.[0-9]{1,9})?"
 _TERM = re.compile(rf"({_NUMBER})?\s*([a-z]*)")
 _COMPOUND = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_CLOCK = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])")
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in text such as "90 s", "1.5 h" or "3h 50min"."""
+    """Seconds in text such as "90 s", "1.5 h", "3h 50min" or, as SLURM writes it, "1-03:50:00"."""
     text = text.strip().lower()
+    if clock := _CLOCK.fullmatch(text):
+        text = "{}d {}h {}m {}s".format(*clock.groups("0"))
     terms = _COMPOUND.findall(text) if len(text) < 100 and not _COMPOUND.sub("", text) else []
     if not terms or any(unit not in _SECONDS for _, unit in terms):
         raise ValueError('write a duration with its unit, such as "90 s", "10 min" or "3h 50min"')
@@ -31,6 +36,10 @@ def parse_duration(text: str) -> float:
     if seconds <= 0:
         raise ValueError("a duration must be above zero")
     return seconds
+
+
+def seconds_in(duration: str | float) -> float:
+    return parse_duration(duration) if isinstance(duration, str) else duration
 
 
 class Schedule:
@@ -56,8 +65,12 @@ class Schedule:
                     return self._fire()
         return self.seconds < math.inf and time.monotonic() - self.since >= self.seconds and self._fire()
 
-    def _fire(self) -> bool:
+    def restart(self) -> None:
+        """Count the time from now."""
         self.since = time.monotonic()
+
+    def _fire(self) -> bool:
+        self.restart()
         return True
 
     def _add(self, term: int | str) -> None:
@@ -95,6 +108,23 @@ def _checked(every: Any) -> Any:
     return every
 
 
+def _duration(value: Any) -> str | float:
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, str | datetime.time):  # TOML reads 03:50:00 as a time of day
+        parse_duration(str(value))
+        return str(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError('write a number of seconds above zero, or text such as "10 min" or "3h 50min"')
+    return float(value)
+
+
+def _duration_or_slurm(value: Any) -> str | float:
+    return "slurm" if isinstance(value, str) and value.strip().lower() == "slurm" else _duration(value)
+
+
+Duration = Annotated[str | float, BeforeValidator(_duration)]
+DurationOrSlurm = Annotated[str | float, BeforeValidator(_duration_or_slurm)]
 Every = Annotated[int | str | list[int | str], BeforeValidator(_terms), AfterValidator(_checked)]
 EveryOrAuto = Annotated[
     int | str | list[int | str],

@@ -35,6 +35,10 @@ class Check(Protocol):
     def loss(self) -> float | None: ...
 
     @property
+    def subject(self) -> str:
+        """Tells apart the sets of gradients that a script checks, such as those of two optimizers."""
+
+    @property
     def missing(self) -> list[str]:
         """Parameters that should have a gradient and have none."""
 
@@ -150,3 +154,6 @@ class RunView(Protocol):
 
     def updates(self) -> dict[str, int]:
         """Real updates by each tracked optimizer. Only the differences between two readings mean something."""
+
+    def optimizers(self, part: str) -> dict[str, int]:
+        """`updates`, for the optimizers that hold parameters of this tracked part."""

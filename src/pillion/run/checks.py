@@ -20,14 +20,28 @@ Measured = dict[tuple[str, float], tuple[weakref.ref[Any], Any, float]]
 
 
 class PendingUpdate:
-    def __init__(self, tracked: Tracked, loss: Any, of: Any, grad_norm: Any, measured: Measured | None = None) -> None:
+    """A check fills `measured`. The update, which `is_final`, takes from it the norms that still hold."""
+
+    def __init__(
+        self,
+        tracked: Tracked,
+        loss: Any,
+        of: Any,
+        grad_norm: Any,
+        measured: Measured | None = None,
+        is_final: bool = False,
+    ) -> None:
         self._tracked, self._loss, self._of, self._grad_norm = tracked, loss, of, grad_norm
-        self._measured = {} if measured is None else measured
+        self._measured, self._is_final = {} if measured is None else measured, is_final
         self._norms: dict[float, dict[str, float]] = {}
 
     @cached_property
     def loss(self) -> float | None:
         return None if self._loss is None else float(to_number(self._loss, "The loss given to run.check"))
+
+    @property
+    def subject(self) -> str:
+        return self._gradients[0].name if self._gradients and self._of is not None else ""
 
     @property
     def missing(self) -> list[str]:
@@ -59,7 +73,7 @@ class PendingUpdate:
                 norms = framework.norms([each.array for each in gradients], order).tolist()
                 for gradient, norm in zip(gradients, norms, strict=True):
                     found[gradient.name] = true = norm / gradient.scale if gradient.scale else math.nan
-                    if revision := _revision(gradient):
+                    if not self._is_final and (revision := _revision(gradient)):
                         self._measured[gradient.name, order] = weakref.ref(gradient.array), revision, true
             self._norms[order] = found
         return self._norms[order]

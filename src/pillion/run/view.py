@@ -174,3 +174,10 @@ class PluginView:
 
     def updates(self) -> dict[str, int]:
         return {name: count for each in self._session.tracked.companions() for name, count in each.updates().items()}
+
+    def optimizers(self, part: str) -> dict[str, int]:
+        tracked, counts = self._session.tracked, self.updates()
+        if not counts:
+            return {}
+        trainers = registry.extension("torch", "averaging").trainers
+        return {name: counts[name] for name in trainers(tracked.things[part], tracked.companion("torch").optimizers)}

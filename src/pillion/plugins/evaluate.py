@@ -1,0 +1,77 @@
+"""Evaluates on a schedule, without a trace in the training."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.errors import UsageError
+from pillion.frameworks import registry
+from pillion.plugins.base import Plugin, plugin
+from pillion.plugins.schedule import Every, Schedule
+from pillion.plugins.view import RunView
+
+_MAX_NESTING = 16
+
+
+@plugin("evaluate")
+class Evaluate(Plugin):
+    """Call `fn()` and score what it returns, if anything. Generators and train/eval modes are left as they were.
+
+    >>> plugin = Evaluate(fn=lambda: {"loss": [0.5, 0.3]}, every=["1 epoch", "10 min"])
+    """
+
+    fn: Callable[[], Any]
+    """Returns a number or a dict, which may be nested. An array or a list of per-example values counts as its mean."""
+    every: Every
+    prefix: str = "val"
+
+    def on_start(self, run: RunView) -> None:
+        self._schedule = Schedule(self.every)
+        self._last: int | None = None
+
+    def on_boundary(self, run: RunView) -> None:
+        if self._schedule.due(run) and run.step != self._last:  # an epoch's last step and its end can both be due
+            self._last = run.step
+            with run.undisturbed():
+                result = self.fn()
+            self._schedule.restart()  # or an evaluation that outlasts its interval would leave no time to train
+            if result is not None:
+                run.score(self._named(_means(result, 0)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last": self._last}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last = state["last"]
+
+    def _named(self, result: Any) -> Mapping[str, Any]:
+        if prefix := self.prefix.rstrip("/"):
+            return {prefix: result}
+        if not isinstance(result, Mapping):
+            raise UsageError("Evaluate has no prefix, so its function has to return a dict of named results.")
+        return result
+
+
+def _means(result: Any, depth: int) -> Any:
+    if isinstance(result, tuple) and hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Mapping) and depth <= _MAX_NESTING:  # `score` refuses what is deeper
+        return {name: _means(item, depth + 1) for name, item in result.items() if item is not None}
+    if isinstance(result, list) or registry.of_array(result):
+        batches = [_values(each) for each in (result if isinstance(result, list) else [result])]
+        count = sum(each.size for each in batches)
+        with np.errstate(all="ignore"):
+            return float(sum(each.sum() for each in batches)) / count if count else math.nan
+    return result
+
+
+def _values(batch: Any) -> NDArray[np.float64]:
+    if framework := registry.of_array(batch):
+        return framework.to_numpy(batch).astype(np.float64)
+    if isinstance(batch, numbers.Real):
+        return np.array(batch, np.float64)
+    raise UsageError(f"Evaluate's function returned a list with a {type(batch).__name__}. List numbers or arrays.")
