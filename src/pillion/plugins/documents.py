@@ -1,0 +1,126 @@
+"""Reads a small TOML, YAML or JSON file as people type and save it."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pillion.errors import NotFound, UsageError
+from pillion.store import files
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_JSON_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
+_JSON_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[\]}}])")
+
+
+def read(path: Path) -> Any:
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise UsageError(f"{path} has to end in .toml, .yaml, .yml or .json, which tells how to read it.")
+    if not path.exists():
+        raise NotFound(f"{path} does not exist. Check the path: a relative one starts in {Path.cwd()}.")
+    with files.explained("read", path), path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than 1 MB. Put the plugins in a file of their own.")
+    try:
+        document = parse(_text(data))
+        _require_modest(document)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        raise UsageError(f"{path} cannot be read as {path.suffix[1:].upper()}: {problem[:500]}. Correct it.") from None
+    return document
+
+
+def _text(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252")  # what Windows calls ANSI
+    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+
+
+def _require_modest(document: Any) -> None:
+    """A few YAML aliases can stand for billions of values, or for a list that holds itself."""
+    level, count = [document], 0
+    for _ in range(MAX_DEPTH):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if (count := count + sum(map(len, containers))) > MAX_VALUES:
+            raise ValueError(f"it holds more than {MAX_VALUES:,} values")
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise RecursionError
+
+
+def _require_distinct(keys: Iterable[Any]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise ValueError(f"the key {key!r} is there twice")
+        seen.add(key)
+
+
+def _json(text: str) -> Any:
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _require_distinct(key for key, _ in pairs)
+        return dict(pairs)
+
+    for extra in (_JSON_COMMENT, _JSON_LAST_COMMA):  # editors allow both; the lines keep their numbers
+        text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+    return json.loads(text, object_pairs_hook=distinct)
+
+
+class _Yaml(yaml.SafeLoader):
+    """Numbers as in YAML 1.2, where `1e-3` is one, `010` is ten, and `1:30` is text."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            _require_distinct(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: Any) -> None:
+        super().flatten_mapping(node)
+        # Keep only the pairs that win, or merges of merges would multiply.
+        node.value = list(
+            {key.value if isinstance(key.value, str) else key: (key, item) for key, item in node.value}.values()
+        )
+
+    def construct_number(self, node: Any) -> Any:
+        if ":" in node.value:
+            return node.value
+        if re.fullmatch(r"[-+]?[0-9][0-9_]*", node.value):
+            return int(node.value.replace("_", ""))
+        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+
+
+_Yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), "+-.0123456789"
+)
+_Yaml.add_constructor("tag:yaml.org,2002:int", _Yaml.construct_number)
+_Yaml.add_constructor("tag:yaml.org,2002:float", _Yaml.construct_number)
+
+
+def _yaml(text: str) -> Any:
+    documents = [each for each in yaml.load_all(text, _Yaml) if each is not None]
+    if len(documents) > 1:
+        raise ValueError("it holds several documents, and has to hold one")
+    return documents[0] if documents else None
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
