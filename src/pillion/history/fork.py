@@ -96,8 +96,11 @@ def _before(folder: RunFolder, last: SavedCheckpoint, among: list[SavedCheckpoin
 
 
 def _wanted(folder: RunFolder, chosen: SavedCheckpoint, there: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
-    """With the ends of earlier phases, and what plugins have laid claim to, such as the best so far."""
-    claimed = _before(folder, chosen, [each for each in there if each.labels and each.kind != "crash"])
+    """With the ends of earlier phases, the best so far, and the anchors that a rollback would go back to."""
+    earlier = _before(folder, chosen, there)
+    labels = [each.labels["anchors"] for each in (*earlier, chosen) if "anchors" in each.labels]
+    anchors = labels[-1]["steps"] if labels else ()
+    claimed = [each for each in earlier if each.kind == "best" or (each.kind == "resume" and each.step in anchors)]
     return [*(each for each in there if each in claimed or each.name in chosen.manifest["needs"]), chosen]
 
 

@@ -8,7 +8,10 @@ class Histograms extends Chart {
   }
 
   draw() {
-    const [low, high] = [Math.min(...this.items.map((item) => item.min)), Math.max(...this.items.map((item) => item.max))];
+    const [low, high] = [
+      Math.min(...this.items.map((item) => item.min)),
+      Math.max(...this.items.map((item) => item.max)),
+    ];
     const data = [this.steps, this.steps.map(() => null)];
     this.mount(data, [{}], { range: () => padded(low, high, false) }, { draw: [(plot) => this.drawBins(plot)] });
   }
@@ -31,7 +34,8 @@ class Histograms extends Chart {
         context.fillRect(left, top, right - left, width ? bottom - top : 2);
       });
       context.globalAlpha = 1;
-      if (nan || inf) drawShape(context, "gap", (left + right) / 2, box.top + 5 * devicePixelRatio, devicePixelRatio, bad);
+      if (nan || inf)
+        drawShape(context, "gap", (left + right) / 2, box.top + 5 * devicePixelRatio, devicePixelRatio, bad);
     });
     context.restore();
   }
@@ -40,7 +44,11 @@ class Histograms extends Chart {
     const item = this.items.find((each) => each.step >= step) ?? this.items.at(-1);
     const total = item.counts.reduce((sum, inBin) => sum + inBin, 0);
     return [
-      el("div", el("b", `${number(item.min)} to ${number(item.max)}`), el("span.faint", `step ${count(item.step)}, ${plural(total, "value")}`)),
+      el(
+        "div",
+        el("b", `${number(item.min)} to ${number(item.max)}`),
+        el("span.faint", `step ${count(item.step)}, ${plural(total, "value")}`),
+      ),
       ...(item.nan || item.inf ? [el("div.bad", `${count(item.nan)} NaN, ${count(item.inf)} infinite`)] : []),
     ];
   }

@@ -23,8 +23,15 @@ const tableOf = (header, rows) => el("table", el("tr", header), rows);
 function timeBar(times) {
   const total = Object.keys(TIME).reduce((sum, part) => sum + times[part], 0);
   const piece = (part) => styled(el("span"), { flex: times[part] / total, background: `var(--${part})` });
-  const bar = el("span.bar", Object.keys(TIME).filter((part) => times[part] > 0).map(piece));
-  bar.title = Object.entries(TIME).map(([part, label]) => `${label}: ${duration(times[part])}`).join("\n");
+  const bar = el(
+    "span.bar",
+    Object.keys(TIME)
+      .filter((part) => times[part] > 0)
+      .map(piece),
+  );
+  bar.title = Object.entries(TIME)
+    .map(([part, label]) => `${label}: ${duration(times[part])}`)
+    .join("\n");
   return bar;
 }
 
@@ -37,19 +44,27 @@ function auditOf({ audits }) {
 
 function runsTable() {
   const ranked = runs.flatMap((run) => run.metrics.filter((metric) => metric.best));
-  const scores = [...new Map(ranked.map(({ name, best }) => [`${best.mode} ${name}`, { name, mode: best.mode }]))].slice(0, MOST_SCORES);
+  const scores = [
+    ...new Map(ranked.map(({ name, best }) => [`${best.mode} ${name}`, { name, mode: best.mode }])),
+  ].slice(0, MOST_SCORES);
   const rows = runs.map((run) => {
-    const toggle = Object.assign(styled(el("input"), { accentColor: `var(--${run.colour})` }), { type: "checkbox", checked: true });
+    const toggle = Object.assign(styled(el("input"), { accentColor: `var(--${run.colour})` }), {
+      type: "checkbox",
+      checked: true,
+    });
     toggle.addEventListener("change", () => {
       run.shown = toggle.checked;
       update();
     });
-    const best = ({ name, mode }) => (run.curves.get(name)?.best?.mode === mode ? run.curves.get(name).best.value : null);
+    const best = ({ name, mode }) =>
+      run.curves.get(name)?.best?.mode === mode ? run.curves.get(name).best.value : null;
     return el(
       "tr",
       el("td", Object.assign(el("label", toggle, run.name), { title: `${run.path} (${printable(run.id)})` })),
       el("td", pill(run.status)),
-      [count(run.step), ...scores.map(([, score]) => number(best(score))), duration(run.seconds), run.attempts].map((text) => el("td.number", text)),
+      [count(run.step), ...scores.map(([, score]) => number(best(score))), duration(run.seconds), run.attempts].map(
+        (text) => el("td.number", text),
+      ),
       el("td", el("span.share", run.goodput == null ? "–" : `${Math.round(run.goodput * 100)}%`), timeBar(run.time)),
       el("td", auditOf(run)),
     );
@@ -60,14 +75,22 @@ function runsTable() {
 
 function addSection(title, note, cards, { open = true, layout = "" } = {}) {
   if (!cards.length) return;
-  const section = el("details", el("summary", el("h2", title), el("span.faint", note)), el(`div.cards${layout}`, cards));
+  const section = el(
+    "details",
+    el("summary", el("h2", title), el("span.faint", note)),
+    el(`div.cards${layout}`, cards),
+  );
   byId("sections").append(Object.assign(section, { open }));
+}
+
+function filtered(name, owners, card) {
+  named.push({ name, owners, card });
+  return card;
 }
 
 function chartCard(chart, owners) {
   charts.push(chart);
-  named.push({ name: chart.name, card: chart.card, owners });
-  return chart.card;
+  return filtered(chart.name, owners, chart.card);
 }
 
 /** What the script logged comes first. Large families of metrics, and measurements, get sections of their own. */
@@ -78,7 +101,8 @@ function curveGroups() {
   for (const name of kinds.keys()) sizes.set(family(name), (sizes.get(family(name)) ?? 0) + 1);
   const groups = new Map([["", []]]);
   for (const [name, kind] of kinds) {
-    const apart = kind === "stats" || (kind !== "scores" && kinds.size > MOST_IN_FIRST_SECTION && sizes.get(family(name)) > 3);
+    const apart =
+      kind === "stats" || (kind !== "scores" && kinds.size > MOST_IN_FIRST_SECTION && sizes.get(family(name)) > 3);
     const key = apart ? family(name) || "measured" : "";
     if (!groups.has(key)) groups.set(key, []);
     groups.get(key).push(name);
@@ -88,9 +112,14 @@ function curveGroups() {
   return groups;
 }
 
-const curveCard = (name) => chartCard(new Curves(name, runs, zoomTo), runs.filter((run) => run.curves.has(name)));
+const curveCard = (name) =>
+  chartCard(
+    new Curves(name, runs, zoomTo),
+    runs.filter((run) => run.curves.has(name)),
+  );
 
 function historyCard(run) {
+  const longest = Math.max(...run.history.map((each) => each.ended - each.began));
   const attempts = run.history.map((each) =>
     el(
       "tr",
@@ -99,7 +128,10 @@ function historyCard(run) {
       el("td", `${count(each.first_step)} → ${count(each.last_step)}`),
       el("td.faint", moment(each.began)),
       el("td.number", duration(each.ended - each.began)),
-      el("td", timeBar(each)),
+      el(
+        "td",
+        styled(timeBar(each), { width: `${4 + (150 * (each.ended - each.began)) / (longest || 1)}px`, marginLeft: 0 }),
+      ),
     ),
   );
   const events = [
@@ -107,91 +139,112 @@ function historyCard(run) {
     ...run.notices.map((each) => [each, "warn", "Warning", each.message]),
     ...run.rollbacks.map((each) => [each, "undo", "Rollback", `To step ${count(each.to_step)}: ${each.reason}`]),
     ...run.skips.last.map((each) => [each, "warn", "Skip", each.reason]),
-    ...run.history.filter((each) => each.reason).map((each) => [{ step: each.last_step, time: each.ended }, STATUS[each.status] ?? "bad", "End", each.reason]),
-    ...run.checkpoints.map((each) => [each, "faint", "On disk", `${each.kind} checkpoint${each.healthy ? "" : ", non-finite"}, ${each.name}`]),
+    ...run.history
+      .filter((each) => each.reason)
+      .map((each) => [{ step: each.last_step, time: each.ended }, STATUS[each.status] ?? "bad", "End", each.reason]),
+    ...run.checkpoints.map((each) => [
+      each,
+      "faint",
+      "On disk",
+      `${each.kind} checkpoint${each.healthy ? "" : ", non-finite"}, ${each.name}`,
+    ]),
   ].sort(([one], [other]) => one.step - other.step);
-  const rows = events.map(([{ step }, tone, kind, text]) => el("tr", el("td.number", count(step)), el(`td.${tone}`, kind), el("td.prose", text)));
-  const legend = Object.entries(TIME).map(([part, label]) => el("span.faint", dot(part), `${label} ${duration(run.time[part])}`));
-  const skipped = run.skips.count > run.skips.last.length ? ` (the last ${run.skips.last.length} of ${count(run.skips.count)} skips)` : "";
+  const rows = events.map(([{ step }, tone, kind, text]) =>
+    el("tr", el("td.number", count(step)), el(`td.${tone}`, kind), el("td.prose", text)),
+  );
+  const legend = Object.entries(TIME).map(([part, label]) =>
+    el("span.faint", dot(part), `${label} ${duration(run.time[part])}`),
+  );
+  const skipped =
+    run.skips.count > run.skips.last.length
+      ? ` (the last ${run.skips.last.length} of ${count(run.skips.count)} skips)`
+      : "";
   const card = el(
     "div.card",
     styled(el("div.head", el("h3", dot(run.colour), run.name), legend), { flexWrap: "wrap" }),
     el(
       "div.split",
-      el("div", tableOf([["#", "Status", "Steps", "Began"].map((text) => el("th", text)), el("th.number", "Time"), el("th")], attempts)),
+      el(
+        "div",
+        tableOf(
+          [["#", "Status", "Steps", "Began"].map((text) => el("th", text)), el("th.number", "Time"), el("th")],
+          attempts,
+        ),
+      ),
       rows.length > 0 && el("div", tableOf([el("th.number", "Step"), el("th", "Event"), el("th", skipped)], rows)),
     ),
   );
-  named.push({ name: "", card, owners: [run] });
-  return card;
-}
-
-function mediaElement(item) {
-  if (item.text != null) return el("pre.setting", item.text);
-  if (item.base64 == null) return el("span.faint", item.note);
-  const source = `data:${item.mime ?? "application/octet-stream"};base64,${item.base64}`;
-  if (!item.mime) return Object.assign(el("a", `${item.name} (${plural(item.size, "byte")})`), { href: source, download: item.name });
-  if (item.mime.startsWith("video/")) return Object.assign(el("video"), { src: source, controls: true, loop: true });
-  const image = Object.assign(el("img"), { src: source, alt: printable(item.caption) });
-  image.addEventListener("load", () => image.classList.toggle("small", image.naturalHeight < 220));
-  return image;
-}
-
-function mediaCard(run, { name, items, count: logged }) {
-  const [frame, where, caption] = [el("div.frame"), el("span.faint"), el("div.caption.faint")];
-  const slider = Object.assign(el("input"), { type: "range", max: items.length - 1, ariaLabel: "Step", hidden: items.length < 2 });
-  const show = () => {
-    const item = items[slider.value];
-    frame.replaceChildren(mediaElement(item));
-    where.textContent = `step ${count(item.step)}${logged > items.length ? ` · ${items.length} of ${count(logged)} included` : ""}`;
-    caption.textContent = printable(item.caption);
-  };
-  slider.value = items.length - 1;
-  slider.addEventListener("input", show);
-  show();
-  const owner = runs.length > 1 && el("span.faint", dot(run.colour), run.name);
-  const card = el("div.card.reel", el("div.head", el("h3", name), where, owner), frame, caption, slider);
-  named.push({ name, card, owners: [run] });
-  return card;
+  return filtered("", [run], card);
 }
 
 function configCard() {
   const settings = [...report.config].sort((one, other) => other.differs - one.differs);
   const rows = settings.map(({ key, differs, values }) =>
-    el(differs ? "tr.differs" : "tr", el("td.setting", key), values.map((value) => el("td.setting", value ?? el("span.faint", "not set")))),
+    el(
+      differs ? "tr.differs" : "tr",
+      el("td.setting", key),
+      values.map((value) => el("td.setting", value ?? el("span.faint", "not set"))),
+    ),
   );
-  return el("div.card.scrolls.settings", tableOf([el("th", "Key"), runs.map((run) => el("th", dot(run.colour), run.name))], rows));
+  return el(
+    "div.card.scrolls.settings",
+    tableOf([el("th", "Key"), runs.map((run) => el("th", dot(run.colour), run.name))], rows),
+  );
 }
 
 function addSections() {
   const [[, first], ...families] = curveGroups();
-  addSection("Metrics", "Drag to zoom, double-click to reset", first.map(curveCard), { layout: first.length < 3 ? ".few" : "" });
-  addSection("History", "Where the time went, and what happened on the way", runs.map(historyCard), { layout: ".wide" });
-  const alongside = (key) => runs.flatMap((run) => run[key].map((each) => [run, each])).sort(([, one], [, other]) => one.name.localeCompare(other.name, "en", { numeric: true }));
-  const histograms = alongside("histograms").map(([run, each]) => chartCard(new Histograms(run, each, runs, zoomTo), [run]));
+  addSection("Metrics", "Drag to zoom, double-click to reset", first.map(curveCard), {
+    layout: first.length < 3 ? ".few" : "",
+  });
+  addSection("History", "Where the time went, and what happened on the way", runs.map(historyCard), {
+    layout: ".wide",
+  });
+  const alongside = (key) =>
+    runs
+      .flatMap((run) => run[key].map((each) => [run, each]))
+      .sort(([, one], [, other]) => one.name.localeCompare(other.name, "en", { numeric: true }));
+  const histograms = alongside("histograms").map(([run, each]) =>
+    chartCard(new Histograms(run, each, runs, zoomTo), [run]),
+  );
   addSection("Histograms", histograms.length, histograms, { open: histograms.length <= 24 });
-  const media = alongside("media").map(([run, each]) => mediaCard(run, each));
+  const media = alongside("media").map(([run, each]) =>
+    filtered(each.name, [run], mediaCard(run, runs.length > 1, each)),
+  );
   addSection("Media", media.length, media);
   const differing = report.config.filter((setting) => setting.differs).length;
-  const note = runs.length > 1 ? `${count(differing)} of ${plural(report.config.length, "key")} differ${differing === 1 ? "s" : ""}` : plural(report.config.length, "key");
+  const note =
+    runs.length > 1
+      ? `${count(differing)} of ${plural(report.config.length, "key")} differ${differing === 1 ? "s" : ""}`
+      : plural(report.config.length, "key");
   addSection("Config", note, report.config.length ? [configCard()] : [], { layout: ".wide" });
-  for (const [family, names] of families) addSection(`${family}/`, names.length, names.map(curveCard), { open: names.length <= 24 });
+  for (const [family, names] of families)
+    addSection(`${family}/`, names.length, names.map(curveCard), { open: names.length <= 24 });
 }
 
 function drawMarkButtons() {
   const present = new Set(runs.flatMap((run) => run.events.map((mark) => mark.kind)));
   if (runs.some((run) => run.metrics.some((metric) => metric.gaps.length))) present.add("gap");
-  const buttons = Object.keys(MARKS).filter((kind) => present.has(kind)).map((kind) => {
-    const icon = Object.assign(el("canvas"), { width: 24, height: 24 });
-    drawShape(icon.getContext("2d"), kind, 12, 12, 2, colour(MARKS[kind].colour));
-    const button = Object.assign(el("button", icon, MARKS[kind].label), { ariaPressed: !view.hiddenMarks.has(kind) });
-    button.addEventListener("click", () => {
-      if (!view.hiddenMarks.delete(kind)) view.hiddenMarks.add(kind);
-      button.ariaPressed = !view.hiddenMarks.has(kind);
-      update();
+  const buttons = Object.keys(MARKS)
+    .filter((kind) => present.has(kind))
+    .map((kind) => {
+      const icon = Object.assign(el("canvas"), { width: 24, height: 24 });
+      drawShape(
+        icon.getContext("2d"),
+        kind,
+        12,
+        12,
+        2,
+        colour(runs.length > 1 && !MARKS[kind].ownColour ? "faint" : MARKS[kind].colour),
+      );
+      const button = Object.assign(el("button", icon, MARKS[kind].label), { ariaPressed: !view.hiddenMarks.has(kind) });
+      button.addEventListener("click", () => {
+        if (!view.hiddenMarks.delete(kind)) view.hiddenMarks.add(kind);
+        button.ariaPressed = !view.hiddenMarks.has(kind);
+        update();
+      });
+      return button;
     });
-    return button;
-  });
   byId("marks").replaceChildren(...buttons);
 }
 
@@ -234,7 +287,9 @@ function listen() {
   on("log", "click", () => (view.log = !view.log));
   on("reset", "click", () => (view.zoom = null));
   on("theme", "click", () => setTheme(document.documentElement.dataset.theme !== "dark"));
-  addEventListener("beforeprint", () => charts.filter((chart) => chart.stale && chart.holder.clientWidth).forEach((chart) => chart.draw()));
+  addEventListener("beforeprint", () =>
+    charts.filter((chart) => chart.stale && chart.holder.clientWidth).forEach((chart) => chart.draw()),
+  );
   const system = matchMedia("(prefers-color-scheme: dark)");
   system.addEventListener("change", () => setTheme(system.matches));
   setTheme(system.matches);

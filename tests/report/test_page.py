@@ -1,0 +1,262 @@
+"""The report, opened in a real browser with no network."""
+
+import base64
+import io
+import math
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+import pillion
+from pillion.events import Audit, End, Media, Notice, Position, RolledBack, Saved, Scores, Skip
+from pillion.history.outline import Outline
+from pillion.report import content
+from pillion.store.folder import RunFolder
+from tests.cli.shell import call
+from tests.history.written import HOSTILE, Written
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("no chromium on PATH: install it, for instance with `apt-get install chromium`")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Fails the test if the page has an error or asks for anything but itself."""
+    faults, report = [], tmp_path / "out" / "report.html"
+    context = browser.new_context(viewport={"width": 1300, "height": 2000}, offline=True)
+
+    def visit(*runs, scheme="light"):
+        assert call("report", *runs, "-o", report).code == 0
+        page = context.new_page()
+        page.emulate_media(color_scheme=scheme)
+        page.on("pageerror", faults.append)
+        page.on("console", faults.append)
+        page.on("request", lambda each: each.url.startswith(("data:", report.as_uri())) or faults.append(each.url))
+        page.goto(report.as_uri())
+        settle(page)
+        return page
+
+    yield visit
+    context.close()
+    assert [str(each) for each in faults] == []
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """`eventful` is killed at step 300, resumed from 200, skips 450, spikes at 600 and rolls back at 800."""
+    root = tmp_path_factory.mktemp("runs")
+
+    def train(attempt, first, last):
+        attempt.add(Position(step=first, time=first + 1000 * attempt.number, epoch=0, batch=0))
+        for step in range(first + 1, last + 1):
+            loss = {450: math.nan, 600: 50.0}.get(step, 100 / (step + 9) + step % 2 / 10)
+            attempt.log(step, step + 1000 * attempt.number, loss=loss)
+
+    config = {"lr": 0.1, "depth": 2}
+    with Written(root / "eventful", config=config) as first:
+        train(first, 0, 200)
+        point = first.resume_point(200)
+        train(first, 200, 300)
+    with Written(root / "eventful", point, config=config, time=2200) as second:
+        train(second, 200, 1000)
+        second.add(
+            Audit(step=300, exact=True, steps=100, message="100 steps reproduced exactly"),
+            Skip(step=450, reason="the loss is nan"),
+            RolledBack(step=800, to_step=750, reason="it diverged"),
+            Saved(step=900, checkpoint="", kind="resume", size=1, blocked=0, seconds=0),
+            End(step=1000, time=3000, status="finished"),
+        )
+    with Written(root / "calm", config={"lr": 0.2, "depth": 2}) as only:
+        for step in range(10, 500, 10):
+            only.log(step, loss=3.0)
+        only.add(Scores(step=490, values={"val/loss": 0.75}), End(step=490, time=1001, status="paused"))
+    return root
+
+
+def settle(page):
+    page.wait_for_function("pending === null && charts.every((each) => each.onScreen ? !each.stale : true)")
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(done))))")
+
+
+def plot(page, expression):
+    settle(page)
+    return page.evaluate(f"(() => {{ const plot = charts[0].plot; return {expression}; }})()")
+
+
+def move_to(page, step, **options):
+    box = page.locator(".u-over").first.bounding_box()
+    page.mouse.move(box["x"] + plot(page, f"plot.valToPos({step}, 'x')"), box["y"] + box["height"] / 2, **options)
+
+
+def pixels(page, chart=0):
+    settle(page)
+    url = page.evaluate(f"charts[{chart}].plot.ctx.canvas.toDataURL()")
+    return np.array(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))
+
+
+def count_of(picture, colour):
+    return int(((np.abs(picture[..., :3].astype(int) - colour).sum(-1) < 12) & (picture[..., 3] > 100)).sum())
+
+
+BLUE, ORANGE, RED = (0x25, 0x63, 0xEB), (0xEA, 0x7A, 0x12), (0xDC, 0x26, 0x26)
+
+
+def test_curves_zoom_smooth_and_turn_logarithmic(visit, runs):
+    page = visit(runs / "eventful")
+    assert plot(page, "[plot.scales.x.min, plot.scales.x.max, plot.scales.y.max > 50]") == [0, 1000, True]
+    assert plot(page, "Math.max(...plot.data[2].filter(Boolean))") < 10
+    page.locator("#smoothing").fill("0")
+    assert plot(page, "[plot.data.length, plot.data[1][599], plot.data[1][449]]") == [2, 50, None]
+
+    move_to(page, 700)
+    page.mouse.down()
+    move_to(page, 900, steps=3)
+    page.mouse.up()
+    assert plot(page, "[plot.scales.x.min, plot.scales.x.max]") == pytest.approx([700, 900], abs=3)
+    assert plot(page, "plot.scales.y.max") < 1
+    page.locator(".u-over").first.dblclick()
+    assert plot(page, "plot.scales.x.max") == 1000
+
+    page.get_by_role("button", name="Log scale").click()
+    low, middle, high = plot(page, "[0.2, 2, 20].map((value) => plot.valToPos(value, 'y'))")
+    assert low - middle == pytest.approx(middle - high) and low > middle
+
+
+def test_what_happened_is_marked_on_the_curve_and_told_beside_it(visit, runs):
+    page = visit(runs / "eventful")
+    for step, words in (
+        (200, "Resume at step 200"),
+        (300, "Attempt 1 killed at step 300"),
+        (450, "Skip at step 450"),
+        (450, "NaN at step 450"),
+        (800, "Rollback to step 750"),
+        (900, "Checkpoint at step 900"),
+    ):
+        move_to(page, step)
+        expect(page.locator("#tooltip")).to_contain_text(words)
+    assert count_of(pixels(page), RED) > 20
+    for name in ("Kill", "NaN or inf"):
+        page.get_by_role("button", name=name).click()
+    assert count_of(pixels(page), RED) == 0
+    # Of 1,100 seconds, 100 went to the kill and 50 to the rollback.
+    expect(page.locator("#runs")).to_contain_text("86%")
+    expect(page.locator("#runs")).to_contain_text("100 steps reproduced exactly")
+    expect(page.locator("#sections")).to_contain_text("To step 750: it diverged")
+
+
+def test_runs_are_overlaid_with_the_config_keys_that_differ(visit, runs):
+    page = visit(runs)
+    assert min(count_of(pixels(page), colour) for colour in (BLUE, ORANGE)) > 100
+    assert page.locator("tr.differs td").all_inner_texts() == ["lr", "0.2", "0.1"]
+    page.get_by_label("calm").uncheck()
+    assert count_of(pixels(page), BLUE) == 0
+    expect(page.get_by_role("heading", name="val/loss")).to_be_hidden()
+    page.get_by_label("calm").check()
+    page.get_by_placeholder("Filter by name").fill("VAL")
+    expect(page.locator("h3:visible")).to_have_text(["val/loss"])
+
+
+def test_the_theme_follows_the_system_until_it_is_switched(visit, runs):
+    page = visit(runs / "calm", scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 23)")
+    assert count_of(pixels(page), BLUE) == 0
+    page.get_by_role("button", name="Light").click()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
+    assert count_of(pixels(page), BLUE) > 100
+
+
+def test_histograms_and_media_are_in_the_file_itself(visit, path, tmp_path):
+    (tmp_path / "page.html").write_text("<script>window.hacked = 1</script>")
+    with pillion.Run(path, defaults=False) as run:
+        for step in run.steps(3):
+            run.log(
+                weights=pillion.Histogram([*np.linspace(0, step + 1, 200), math.nan]),
+                picture=pillion.Image(np.zeros((4, 5 + step)), caption=f"number {step}"),
+                film=pillion.Video(np.zeros((2, 4, 9))),
+                sample=f"text {step}",
+                attachment=pillion.File(tmp_path / "page.html"),
+            )
+    page = visit(path)
+    shutil.rmtree(path)
+    assert count_of(pixels(page), BLUE) > 1000 and count_of(pixels(page), RED) > 20
+    move_to(page, 1.5)
+    expect(page.locator("#tooltip")).to_have_text("0 to 2step 2, 200 values1 NaN, 0 infinite")
+    picture = page.locator(".reel", has_text="picture")
+    expect(picture.locator("img")).to_have_js_property("naturalWidth", 7)
+    picture.locator("input").fill("0")
+    expect(picture.locator("img")).to_have_js_property("naturalWidth", 5)
+    expect(picture).to_contain_text("number 0")
+    expect(page.locator(".reel", has_text="film").locator("img")).to_have_js_property("naturalWidth", 9)
+    expect(page.locator("pre")).to_have_text("text 2")
+    with page.expect_download() as download:
+        page.locator(".reel a").click()
+    assert download.value.path().read_text() == (tmp_path / "page.html").read_text()
+
+
+def test_hostile_text_stays_text_and_odd_numbers_are_drawn(visit, tmp_path):
+    odd = {"nan": [math.nan] * 2, "zero": [0.0, 0.0], "vast": [-1.7e308, 1.7e308], "tiny": [5e-324, 1e-300]}
+    odd |= {"flat": [1e20, 1e20], "close": [1.0, 1.0 + 2e-16], "wide": [1e-300, 1e300]}
+    path = tmp_path / "<img src=x onerror=window.hacked=1>{{data}}\udc80"
+    with Written(path, config={text: text for text in HOSTILE}) as attempt:
+        for at, step in enumerate((1, 1)):
+            attempt.log(step, **dict.fromkeys(HOSTILE, 1.0), **{name: values[at] for name, values in odd.items()})
+        for text in HOSTILE:
+            attempt.add(Media(step=1, name=text, kind="text", data={"text": text}), Notice(step=1, message=text))
+        for data in ({"min": 0, "max": 0, "counts": [0], "nan": 3, "inf": 0}, {"min": HOSTILE[0], "counts": "x"}):
+            attempt.add(Media(step=0, name=HOSTILE[0], kind="histogram", data=data))
+        attempt.add(End(step=1, status="failed", reason=HOSTILE[0]))
+    page = visit(path)
+    page.set_viewport_size({"width": 1700, "height": 4000})
+    for _ in ("log", "linear"):
+        page.get_by_role("button", name="Log scale").click()
+        settle(page)
+    assert page.evaluate("charts.every((each) => each.plot)")
+    shown = {text.replace("\x1b", "\\x1b").replace("\x07", "\\x07") for text in HOSTILE}
+    for place in ("h3", "pre", "td.setting", "td.prose"):
+        assert shown <= set(page.locator(place).all_text_contents())
+    assert page.title().startswith("<img src=x onerror=window.hacked=1>{{data}}")
+    assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
+
+
+def test_a_path_in_the_journal_never_takes_the_report_outside_the_media_folder(path, tmp_path):
+    (tmp_path / "private").write_bytes(secret := b"not for the report")
+    with Written(path) as attempt:
+        (path / "media").mkdir()
+        (path / "media" / "link").symlink_to(tmp_path / "private")
+        (path / "media" / "up").symlink_to(tmp_path)
+        names = ["../private", "media/../../private", str(tmp_path / "private"), "media/link", "media/up/private"]
+        for name in (*names, "run.json", "media", "media/\0", "media/" + "x" * 300, 7):
+            attempt.add(Media(step=1, name=str(name), kind="image", data={"path": name, "mime": "image/png"}))
+    assert call("report", path, "-o", tmp_path / "report.html").code == 0
+    page = (tmp_path / "report.html").read_bytes()
+    assert base64.b64encode(secret) not in page and page.count(b"not in the run's media folder") == 10
+    assert call("verify", path).out.count("under media/") == 10
+
+
+def test_media_past_the_budget_are_named_and_the_newest_come_first(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "MEDIA_BYTES", 1000)
+    with pillion.Run(path, defaults=False) as run:
+        for step in run.steps(5):
+            (tmp_path / "small").write_bytes(bytes([step]) * 300)
+            (tmp_path / "large").write_bytes(bytes(2000))
+            run.log(small=pillion.File(tmp_path / "small"), large=pillion.File(tmp_path / "large"))
+    small, large = content.content([Outline(RunFolder(path))])["runs"][0]["media"]
+    assert (small["count"], [item["step"] for item in small["items"]]) == (5, [4, 5])
+    assert [item["note"][:24] for item in large["items"]] == ["Too large for the report"]
+
+
+def test_an_output_that_cannot_be_written_is_refused(runs, tmp_path):
+    (tmp_path / "file").touch()
+    for output, words in ((tmp_path, "is a folder"), (tmp_path / "file" / "report.html", "Could not write")):
+        result = call("report", runs, "-o", output)
+        assert result.code == 2 and words in result.err
