@@ -6,6 +6,7 @@ import math
 import os
 import pty
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -202,7 +203,7 @@ def test_a_path_that_holds_no_run_gets_one_clear_line(command, tmp_path, monkeyp
     Path("empty").mkdir()
     Path("file").write_text("text")
     Path("loop").symlink_to("loop")
-    for path in ("missing", "empty", "file", "file/below", "loop", "none-*", "x" * 300):
+    for path in ("missing", "empty", "file", "file/below", "loop", "none-*", "x" * 300, "~nobody-by-this-name"):
         result = call(command, path, *(["new"] if command == "fork" else []))
         assert (result.code, result.out) == (2, "")
         assert re.fullmatch(r"pillion: .* holds no run: .*\n", result.err)
@@ -330,3 +331,12 @@ def test_curves_show_a_spike_and_a_nan_among_a_hundred_thousand_steps():
 def test_any_values_can_be_drawn(values):
     assert len(curves.chart("x", np.arange(len(values)), values, 40, 7)) == 7
     assert len(curves.sparkline([values], len(values))) == (len(values) if len(values) > 1 else 0)
+
+
+@pytest.mark.parametrize("page", ["cli.md", "report.md"])
+def test_the_commands_in_the_docs_work(page, sweep):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    lines = [line for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in block.splitlines()]
+    assert lines
+    for line in lines:
+        assert call(*shlex.split(line)[1:]).code == (1 if " pause " in line else 0), line  # no run is live

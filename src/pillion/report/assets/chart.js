@@ -85,8 +85,8 @@ class Chart {
 function padded(low, high, log) {
   if (low == null || !Number.isFinite(high - low)) return log ? [0.1, 10] : [0, 1];
   if (log) {
-    const factor = high > low ? (high / low) ** 0.06 : 2;
-    return [low / factor, high * factor];
+    const factor = high > low ? high ** 0.06 / low ** 0.06 : 2;
+    return [Math.max(low / factor, 1e-307), Math.min(Math.max(high * factor, 1e-306), 1e308)];
   }
   const room = high - low > Math.abs(high) * 1e-12 ? (high - low) * 0.06 : Math.abs(high) * 0.1 || 1;
   return [low - room, high + room];
