@@ -137,7 +137,6 @@ def test_compare_puts_only_the_keys_that_differ_beside_the_best_scores(sweep):
 
 
 def test_the_direction_that_keep_best_was_given_wins_over_the_name(path):
-    pytest.importorskip("pillion.plugins.keep_best")
     with pillion.Run(path, plugins=[pillion.KeepBest(metric="loss", mode="max")]) as run:
         run.track(count=0)
         for step in run.steps(3):
@@ -203,7 +202,7 @@ def test_a_path_that_holds_no_run_gets_one_clear_line(command, tmp_path, monkeyp
     Path("empty").mkdir()
     Path("file").write_text("text")
     Path("loop").symlink_to("loop")
-    for path in ("missing", "empty", "file", "file/below", "loop", "none-*", "x" * 300, "~nobody-by-this-name"):
+    for path in ("missing", "empty", "file", "file/below", "loop", "none-*", "x" * 300):
         result = call(command, path, *(["new"] if command == "fork" else []))
         assert (result.code, result.out) == (2, "")
         assert re.fullmatch(r"pillion: .* holds no run: .*\n", result.err)

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 from torch.optim.lr_scheduler import StepLR
 
@@ -48,6 +49,15 @@ def scored_in_a_step(run, here):
     return model, optimizer
 
 
+def scored_in_mid_epoch(run, here):
+    model, optimizer = toys.learner()
+    run.track(model=model, optimizer=optimizer)
+    for batch in run.batches(toys.noisy_loader(10), epochs=3):
+        toys.update(run, model, optimizer, batch)
+        run.score(val=abs(run.step - 7.0))
+    return model, optimizer
+
+
 def keep_best(every):
     return [pillion.KeepBest(metric="val", mode="min"), pillion.Checkpoint(every=every, keep=20)]
 
@@ -81,9 +91,8 @@ def test_a_fork_of_a_killed_and_resumed_run_ends_like_the_plain_loop(path, tmp_p
     assert folder_state(path) == before
 
 
-@pytest.mark.parametrize("script", [scored_in_the_tail, scored_in_a_step])
+@pytest.mark.parametrize("script", [scored_in_the_tail, scored_in_a_step, scored_in_mid_epoch])
 def test_a_best_checkpoint_without_a_resume_point_becomes_one(script, path, tmp_path):
-    pytest.importorskip("pillion.plugins.keep_best")
     plugins = functools.partial(keep_best, 100)
     assert attempt(script, path, plugins=plugins).code == 0
     with pytest.warns(pillion.PillionWarning, match="has a best checkpoint and no resume point"):
@@ -96,10 +105,25 @@ def test_a_best_checkpoint_without_a_resume_point_becomes_one(script, path, tmp_
 
 
 def test_a_best_checkpoint_gives_way_to_the_resume_point_of_its_step(path, tmp_path):
-    pytest.importorskip("pillion.plugins.keep_best")
     assert attempt(scored_in_the_tail, path, plugins=functools.partial(keep_best, "1 epoch")).code == 0
     assert fork(path, tmp_path / "fork", "best").step == 8
     assert [each.kind for each in pillion.open(tmp_path / "fork").checkpoints()] == ["best", "resume"]
+
+
+def test_a_fork_rolls_back_to_the_same_anchor_as_its_source(path, tmp_path):
+    def train(folder):
+        plugins = [pillion.Rollback(every=5), pillion.FiniteCheck(patience=1), pillion.Checkpoint(every=1, keep=20)]
+        with pillion.Run(folder, plugins=plugins) as run:
+            s = run.track(weights=np.zeros(2))
+            for step in run.steps(9):
+                s.weights += 1
+                run.log(loss=np.nan if step == 7 else 1.0)
+        return s.weights.tolist(), [each.to_step for each in pillion.open(folder).events() if each.type == "rollback"]
+
+    expected = train(path)
+    fork(path, tmp_path / "fork", 7)
+    assert [each.step for each in pillion.open(tmp_path / "fork").checkpoints()] == [0, 5, 7]
+    assert train(tmp_path / "fork") == expected and expected[1] == [5]
 
 
 def test_a_crash_checkpoint_gives_way_to_the_resume_point_before_it(path, tmp_path):

@@ -67,6 +67,8 @@ def _dots(across: NDArray[Any], values: NDArray[Any], width: int, height: int) -
     between = np.arange(seen[0], seen[-1] + 1)
     line = np.interp(between, seen, (low[seen] + high[seen]) / 2).round().astype(int)
     low[between], high[between] = np.minimum(low[between], line), np.maximum(high[between], line)
+    before, after = between[:-1], between[1:]  # a steep stretch would else be loose dots
+    low[after], high[after] = np.minimum(low[after], high[before] + 1), np.maximum(high[after], low[before] - 1)
     levels = np.arange(height)[::-1, None]
     return (low <= levels) & (levels <= high)
 
