@@ -1,6 +1,6 @@
 """The protocol of the ways to bring data to a position."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 LIKELY_CAUSES = (
@@ -16,9 +16,10 @@ class Feed(Protocol):
 
     def start(self) -> Iterator[Any]: ...
 
-    def resume(self, position: dict[str, Any]) -> tuple[Iterator[Any], str | None]:
-        """The items still to come, and the reason why they may be other ones, if there is one."""
+    def resume(self, position: dict[str, Any], rewind: Callable[[], None]) -> tuple[Iterator[Any], str | None]:
+        """The items still to come, and the reason why they may be other ones, if there is one.
+
+        The data is as it was when the pass opened, and `rewind` makes it so again.
+        """
 
     def position(self) -> dict[str, Any]: ...
-
-    def close(self) -> None: ...

@@ -1,89 +1,41 @@
 """State that data carries from one pass to the next: its generators, its samplers' fields, its workers."""
 
-import marshal
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import xxhash
-
-from pillion.errors import warn
+from pillion.data.census import Census
+from pillion.data.continuity import Continuity
 from pillion.frameworks.base import Slot
+from pillion.frameworks.fields import digest
 from pillion.frameworks.generators import Slots
 
-_MOST_ENTRIES = 128
-_SCALARS = (bool, int, float)
+_MOST_ENTRIES = 512
 
 
-def samplers_of(data: Any) -> dict[str, Any]:
-    batch_sampler = getattr(data, "batch_sampler", None)
-    found = {"batch_sampler": batch_sampler, "sampler": getattr(data, "sampler", None)}
-    found["batch_sampler.sampler"] = getattr(batch_sampler, "sampler", None)
-    first = {id(sampler): name for name, sampler in reversed(found.items())}
-    return {name: sampler for name, sampler in found.items() if sampler is not None and first[id(sampler)] == name}
-
-
-def fields_of(owner: Any, *, indices: bool) -> Iterator[tuple[str, Slot]]:
-    """Counters that `__iter__` may advance and, with `indices`, lists of them that it may shuffle in place."""
-    for name, value in getattr(owner, "__dict__", {}).items() if hasattr(owner, "__weakref__") else ():
-        if type(value) is int or (indices and name != "data_source" and _holds_indices(value)):
-            yield name, _field(weakref.ref(owner), name)
-
-
-class Identity:
-    """Equal for the same object, which it does not keep alive. A bare id could pass to the next epoch's sampler."""
-
-    def __init__(self, owner: Any) -> None:
-        self._id, self._owner = id(owner), weakref.ref(owner)
-
-    def __hash__(self) -> int:
-        return self._id
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self._owner() is other._owner() is not None
-
-
-def _holds_indices(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim == 1 and value.dtype.kind in "iuf"
-    if type(value) is list:
-        return all(type(item) in _SCALARS or (type(item) is list and _holds_indices(item)) for item in value)
-    return type(value) in _SCALARS
-
-
-def _field(owner: "weakref.ref[Any]", name: str) -> Slot:
-    def get() -> Any:
-        value = getattr(owner(), name, None)
-        if isinstance(value, np.ndarray):
-            return value.dtype.str, value.tobytes()
-        return _copy(value) if _holds_indices(value) else None
-
-    def put(state: Any) -> None:
-        if state is not None and state != get():
-            value = np.frombuffer(state[1], state[0]).copy() if isinstance(state, tuple) else _copy(state)
-            setattr(owner(), name, value)
-
-    return Slot(get, put)
-
-
-def _copy(value: Any) -> Any:
-    return [_copy(item) if type(item) is list else item for item in value] if type(value) is list else value
+class Hidden(NamedTuple):
+    slot: Slot
+    owner: Any
+    always: bool = False
+    """Whether it gets its saved state whatever state it is in."""
 
 
 @dataclass
 class _Entry:
+    kind: str
+    """The name of its owner's type."""
+    phase: int
+    moved: bool = False
+    """Whether the last pass left it in another state than it was built with."""
+    lasts: bool | None = None
+    """Whether a pass goes on from the state that the one before left. It takes two passes to see."""
     state: Any = None
     """From a checkpoint, until the data shows up again."""
     slot: Slot | None = None
-    owner: Hashable = None
-    phase: int = 0
-    moved: bool = False
-    """Whether the last pass left it in another state than it was built with."""
-    resets: bool = False
-    """Whether the script puts it back to that state for every pass."""
-    assumed: bool = False
+    owner: Callable[[], Any] = lambda: None
+    guess: bool | None = None
+    """What a resume took `lasts` to be."""
 
 
 class Carried:
@@ -94,55 +46,93 @@ class Carried:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[str, str], _Entry] = {}
+        self.continuity = Continuity()
+        self._entries: dict[tuple[str, str, str], _Entry] = {}
+        """By the data's label, the path within it, and a digest of the state that it was built with."""
         self._in_use: list[tuple[str, _Entry]] = []
+        self._censuses: dict[int, Census] = {}
 
-    def meet(self, slots: Slots, owners: dict[str, Hashable], label: str, phase: int) -> None:
-        """Called before each pass. `label` tells this data from the run's other data."""
-        known = {entry.owner: key for key, entry in self._entries.items() if entry.slot}
+    def meet(self, hidden: Mapping[str, Hidden], label: str, phase: int) -> tuple[Slots, dict[str, str]]:
+        """Called before each pass. Returns the slots to use, and digests of the states that they were built with."""
+        known = {(id(entry.owner()), _name(key[1])): key for key, entry in self._entries.items() if entry.slot}
+        slots, built, states, carries = {}, {}, {}, False
         self._in_use = []
-        for path, slot in slots.items():
-            now = _digest(slot.get())
-            key = known.get(owners[path], (label + path, now))
-            entry = self._entries.pop(key, None) or _Entry(slot=slot, owner=owners[path], phase=phase)
-            if entry.slot is None and not entry.resets:
-                slot.set(entry.state)
-                entry.assumed = entry.moved
-            elif entry.slot is not None and (entry.phase == phase or entry.owner == owners[path]):
-                entry.resets = entry.moved and now == key[1]
-                if entry.resets and entry.assumed:
-                    warn(
-                        f"The last resume was not exact: data{path} starts every epoch from the same seed, and was "
-                        "taken for one that carries on. Seed it with the epoch, or build it once before the loop."
-                    )
-                entry.assumed = False
-            entry.slot, entry.owner, entry.phase, entry.state = slot, owners[path], phase, None
-            self._entries[key] = entry
-            self._in_use.append((key[1], entry))
-        for key in list(self._entries)[: -max(_MOST_ENTRIES, len(slots))]:
+        for path, (slot, owner, always) in hidden.items():
+            states[path] = slot.get()
+            now = "" if always else digest(states[path])
+            key = known.get((id(owner), _name(path)), (label, path, now))
+            entry = self._entries.pop(key, None) or _Entry(type(owner).__name__, phase, slot=slot)
+            if entry.slot is None and entry.state is not None and (always or self._lasts(entry, owner, phase)):
+                states[path], carries = entry.state, True
+            elif entry.slot and entry.moved and not always and (entry.phase == phase or entry.owner() is owner):
+                self._learn(entry, now != key[2], path)
+            if entry.owner() is not owner or entry.slot is None:
+                entry.slot, entry.owner = slot, _reference(owner)
+            entry.phase, entry.state = phase, None
+            self._entries[key], slots[path], built[path] = entry, entry.slot, key[2]
+            self._in_use.append((key[2], entry))
+        for path in slots if carries else ():  # all of them, since loading an object's own state sets its fields too
+            slots[path].set(states[path])
+        for key in list(self._entries)[: -max(_MOST_ENTRIES, len(hidden))]:
             del self._entries[key]
+        return slots, built
+
+    def is_old(self, value: Any, phase: int) -> bool:
+        """Whether it was there when this attempt came to the loop of that phase."""
+        return phase not in self._censuses or value in self._censuses[phase]
 
     def forget_assumptions(self) -> None:
         """A resume inside a pass knows the states that the pass opened with."""
         for _, entry in self._in_use:
-            entry.assumed = False
+            entry.guess = None
 
     def after_pass(self) -> None:
         for built, entry in self._in_use:
-            entry.moved = entry.slot is not None and _digest(entry.slot.get()) != built
+            entry.moved = entry.slot is not None and digest(entry.slot.get()) != built
 
-    def state_dict(self) -> dict[tuple[str, str], Any]:
-        return {
-            key: (entry.slot.get() if entry.slot else entry.state, entry.phase, entry.moved, entry.resets)
-            for key, entry in self._entries.items()
-        }
+    def state_dict(self) -> dict[str, Any]:
+        entries = {}
+        for key, entry in self._entries.items():
+            state = entry.slot.get() if entry.slot else entry.state
+            if state is not None and digest(state) != key[2]:
+                entries[key] = entry.kind, entry.phase, entry.moved, entry.lasts, state
+            elif entry.lasts is not None:
+                entries[key] = entry.kind, entry.phase, entry.moved, entry.lasts, None
+        return {"entries": entries, "continuity": self.continuity.state_dict()}
 
-    def load_state_dict(self, saved: dict[tuple[str, str], Any]) -> None:
-        self._entries = {
-            key: _Entry(state, phase=phase, moved=moved, resets=resets)
-            for key, (state, phase, moved, resets) in saved.items()
-        }
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Called as the script comes to a loop, before any head has run."""
+        self._entries = {key: _Entry(*entry) for key, entry in saved["entries"].items()}
+        self.continuity.load_state_dict(saved["continuity"])
+        wanted = {(entry.phase, entry.kind) for entry in self._entries.values()} | self.continuity.kinds()
+        for phase in {phase for phase, _ in wanted} - self._censuses.keys():
+            self._censuses[phase] = Census({kind for each, kind in wanted if each == phase})
+
+    def _lasts(self, entry: _Entry, owner: Any, phase: int) -> bool:
+        if entry.lasts is not None and (entry.phase == phase or not entry.lasts):
+            return entry.lasts
+        guess = self.is_old(owner, entry.phase)
+        entry.guess = guess if entry.moved and entry.phase == phase else None
+        return guess
+
+    def _learn(self, entry: _Entry, lasts: bool, path: str) -> None:
+        if entry.guess is not None and entry.guess != lasts:
+            found = "goes on from epoch to epoch" if lasts else "starts every epoch from the same state"
+            self.continuity.mistake(
+                f"data{path} {found}, and after one epoch pillion took it for the opposite. Build it once, before the "
+                "loop, and if you seed it in the loop, seed it with the epoch."
+            )
+        entry.lasts, entry.guess = lasts, None
 
 
-def _digest(state: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(marshal.dumps(state, 2))  # later versions also record which objects are shared
+def _name(path: str) -> str:
+    """What tells the slots of one owner apart, wherever it is reached from."""
+    return path.rpartition(":")[2] if ":" in path else ""
+
+
+def _reference(owner: Any) -> Callable[[], Any]:
+    """Weak, so that last epoch's data can be freed. Only generators, which are small, do not allow that."""
+    try:
+        return weakref.ref(owner)
+    except TypeError:
+        return lambda: owner

@@ -1,134 +1,104 @@
-"""Any iterable: iterate again from the state that the pass opened with, and discard."""
+"""Streams and any other iterable: go back to an earlier point of the pass, iterate from there, and discard.
 
+That point is a bookmark where the data keeps a state of its own, and otherwise the opening of the pass. A state can
+leave things out, so the bookmark lies at least one item back: if that item comes out differently, the whole pass is
+replayed after all.
+"""
+
+import contextlib
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from pillion import console
 from pillion.data.feed import OTHER_ITEMS
-from pillion.data.fingerprint import Fingerprint
+from pillion.data.recorder import Recorder
 from pillion.frameworks import generators
 from pillion.frameworks.base import Loader
-from pillion.frameworks.generators import Slots, States
+from pillion.frameworks.fields import Bookmark
+from pillion.frameworks.generators import Slots
 
-_REPORT_EVERY = 2.0
-
-
-class Recorder:
-    """An iterator that notes which generator states its fetches started from, so that it can be played again.
-
-    The loop's own draws, such as dropout's, are missing from a replay. So each fetch that drew is given its state
-    back: the first, which typically shuffles, and the most recent ones, which bounds the size of a checkpoint.
-    """
-
-    def __init__(self, watched: Slots, remember: int = 16) -> None:
-        self.count = 0
-        self.exhausted = False
-        self._watched = watched
-        self._items: Iterator[Any] = iter(())
-        self._opening: States = {}
-        self._first: list[tuple[int, States]] = []
-        self._recent: deque[tuple[int, States]] = deque(maxlen=remember)
-        self._last: Fingerprint | None = None
-
-    def begin(self, open_items: Callable[[], Iterator[Any]], also: Slots) -> Self:
-        """`also` is hidden state that is too costly to look at with every fetch."""
-        slots = self._watched | also
-        before = generators.read(slots)
-        self._items = open_items()
-        self._opening = _changed(before, slots)
-        return self
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        before = generators.read(self._watched)
-        try:
-            item = next(self._items)
-        except StopIteration:
-            self.exhausted = True
-            raise
-        if drawn := _changed(before, self._watched):
-            (self._recent if self._first else self._first).append((self.count, drawn))
-        self.count += 1
-        self._last = Fingerprint(item)
-        return item
-
-    def position(self) -> dict[str, Any]:
-        return {
-            "count": self.count,
-            "exhausted": self.exhausted,
-            "opening": self._opening,
-            "draws": dict([*self._first, *self._recent]),
-            "last": self._last and str(self._last),
-        }
-
-    def replay(
-        self, open_items: Callable[[], Iterator[Any]], also: Slots, position: dict[str, Any], keep: int = 0
-    ) -> tuple[list[Any], bool]:
-        """Go to `position`. Returns the last `keep` items, and whether the last item is what it was."""
-        generators.write(self._watched | also, position["opening"])
-        self._items, self._opening = open_items(), position["opening"]
-        draws, total = position["draws"], position["count"]
-        self._first = list(draws.items())[:1]
-        self._recent.extend(list(draws.items())[1:])
-        kept: deque[Any] = deque(maxlen=keep)
-        progress = _Progress(total)
-        while self.count < total:
-            if self.count in draws:
-                generators.write(self._watched, draws[self.count])
-            if (item := next(self._items, self)) is self:
-                return [], False
-            self.count += 1
-            kept.append(item)
-            if self.count == total:
-                self._last = Fingerprint(item)
-            progress.show(self.count)
-        if position["exhausted"]:
-            self.exhausted = next(self._items, self) is self
-        return list(kept), (self._last and str(self._last), self.exhausted) == (position["last"], position["exhausted"])
-
-
-def _changed(before: States, slots: Slots) -> States:
-    return {name: state for name, state in before.items() if slots[name].get() != state}
-
-
-class _Progress:
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._began = time.monotonic()
-        self._due = self._began + _REPORT_EVERY
-
-    def show(self, done: int) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + max(_REPORT_EVERY, min((now - self._began) / 4, 60))
-            filled = 20 * done // self._total
-            left = console.duration((now - self._began) * (self._total - done) / done)
-            console.say(f"replaying the data [{'#' * filled:<20}] {done:,} of {self._total:,} items, {left} left")
+_CHEAP = 2e-4
+"""Seconds. A state that is read this quickly is read before every item."""
+_SHARE = 0.02
+"""Of the time, for reading a slower one."""
 
 
 class ReplayFeed:
     method = "replay"
 
-    def __init__(self, data: Any, watched: Slots, loader: Loader | None) -> None:
-        self._data, self._loader = data, loader
+    def __init__(self, data: Any, watched: Slots, loader: Loader | None, *, trust_state: bool) -> None:
+        self._data, self._watched, self._loader, self._trust_state = data, watched, loader, trust_state
         self._recorder = Recorder(watched)
+        self._read_state: Callable[[], Any] | None = None
+        self._bookmark: dict[str, Any] | None = None
+        self._cost, self._due = _CHEAP, 0.0
+
+    @property
+    def keeps_state(self) -> bool:
+        """Known once an item has been fetched."""
+        return self._read_state is not None and self._read_state() is not None
 
     def start(self) -> Iterator[Any]:
-        return self._recorder.begin(self._open, {})
+        self._recorder.begin(self._open, {})
+        return self._items()
 
-    def resume(self, position: dict[str, Any]) -> tuple[Iterator[Any], str | None]:
-        _, same = self._recorder.replay(self._open, {}, position)
-        return self._recorder, None if same else OTHER_ITEMS
+    def resume(self, position: dict[str, Any], rewind: Callable[[], None]) -> tuple[Iterator[Any], str | None]:
+        recorder, self._bookmark = self._recorder, position["bookmark"]
+        if self._bookmark and self._trust_state:
+            if self._jump(self._bookmark, position):
+                return self._items(), None
+            console.say("the data's own state does not lead to the same items, so the current pass is replayed")
+            rewind()
+        recorder.reopen(position, self._open, {})
+        _, same = recorder.replay(position)
+        return self._items(), None if same else OTHER_ITEMS
 
     def position(self) -> dict[str, Any]:
-        return self._recorder.position()
+        return {**self._recorder.position(), "bookmark": self._bookmark}
 
-    def close(self) -> None:
+    def _items(self) -> Iterator[Any]:
+        recorder = self._recorder
+        while True:
+            bookmark = self._mark() if self._read_state and recorder.count else None
+            try:
+                item = [next(recorder)]
+            except StopIteration:
+                return
+            self._bookmark = bookmark or self._bookmark
+            yield item.pop()  # so that it does not live on here while the next is loaded
+
+    def _mark(self) -> dict[str, Any] | None:
+        assert self._read_state
+        if (began := time.perf_counter()) < self._due:
+            return None
+        state = self._read_state()
+        self._cost = min(time.perf_counter() - began, 2 * self._cost)  # one slow reading may be the machine's fault
+        self._due = began + self._cost / _SHARE if self._cost > _CHEAP else 0.0
+        return state and {"count": self._recorder.count, "state": state, "draws": generators.read(self._watched)}
+
+    def _jump(self, bookmark: dict[str, Any], position: dict[str, Any]) -> bool:
+        try:
+            with contextlib.ExitStack() as stack:
+                generators.write(self._watched, position["opening"])
+                self._recorder.take_up(position, self._open(bookmark, stack), bookmark["count"])
+                generators.write(self._watched, bookmark["draws"])
+                return self._recorder.replay(position)[1]
+        except Exception:  # it refuses the state, as Grain does when its source has changed; a replay will tell more
+            return False
+
+    def _open(self, bookmark: dict[str, Any] | None = None, stack: Any = None) -> Iterator[Any]:
         if self._loader:
-            self._loader.stop()
-
-    def _open(self) -> Iterator[Any]:
-        return self._loader.start(None, None) if self._loader else iter(self._data)
+            slot = self._loader.bookmark if self._trust_state else None
+            if slot and bookmark:
+                slot.set(bookmark["state"])
+            self._read_state = slot.get if slot else None
+            return self._loader.start(None, bookmark["count"] if bookmark else None)
+        own = Bookmark.of(self._data) if self._trust_state else None
+        if own and bookmark:
+            stack.enter_context(own.at(bookmark["state"]))
+        items = iter(self._data)
+        if not own and self._trust_state and (own := Bookmark.of(items)) and bookmark:
+            stack.enter_context(own.at(bookmark["state"]))
+        self._read_state = own.get if own else None
+        return items

@@ -175,20 +175,22 @@ class Loader(Protocol):
 
     workers: Slot
     persistent: bool
+    is_direct: bool
+    """Whether `start` yields what iterating the loader would. If not, a subclass builds on the batches."""
+    in_pass: bool
+    """Set while `run.batches` reads from it, when nothing else may move its workers."""
+    has_drawn: bool
+    """Whether its workers have used a generator."""
 
     @property
     def sampler(self) -> Any:
-        """Yields the indices of each batch. None for a stream, which has to be replayed."""
+        """Yields the indices of each batch. None for a stream."""
 
     @property
-    def window(self) -> int:
-        """How many batches are fetched ahead."""
+    def bookmark(self) -> Slot | None:
+        """The position of a stream whose workers report their own state. `start` continues from one that was set."""
 
-    @property
-    def caveat(self) -> str | None:
-        """Why a resume from the present state cannot be exact."""
-
-    def start(self, indices: Callable[[], Iterator[Any]] | None, done: int | None) -> Iterator[Any]:
+    def start(self, indices: Callable[[], Iterator[Any]] | None = None, done: int | None = None) -> Iterator[Any]:
         """Begin a pass. With `done`, continue one after that many batches, and draw from no generator."""
 
     def stop(self) -> None:

@@ -1,24 +1,14 @@
 """Random generators: the global ones, and those that an object owns."""
 
-import functools
-import inspect
-import itertools
-import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pillion.frameworks import registry
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
+from pillion.frameworks.reach import reached_from
 
 Slots = dict[str, Slot]
 States = dict[str, Any]
-
-_SEARCH_DEPTH = 8
-_SEARCH_WIDTH = 256
-_SEARCH_OBJECTS = 4000
-_DRAWING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
-_MACHINERY = ("_iterator", "_get_iterator")  # a loader's running pass
-_LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType)
 
 
 def slot_of(value: Any) -> Slot | None:
@@ -52,70 +42,22 @@ def write(slots: Mapping[str, Slot], states: Mapping[str, Any]) -> None:
 
 
 def owned_by(root: Any) -> dict[str, Any]:
-    """The generators that an object reaches through attributes, containers, closures and its methods' globals.
+    return among(reached_from(root))
 
-    The search is breadth-first and bounded, so that a dataset of a million records costs no more than a small one.
-    """
-    frameworks, found, seen = registry.active(), {}, {id(root)}
-    level = [("", root)]
-    for _ in range(_SEARCH_DEPTH):
-        deeper = []
-        for path, value in level:
-            if any(framework.generator(value) for framework in frameworks):
-                if not any(framework.is_global_generator(value) for framework in frameworks):
-                    found[path] = value
-            elif len(seen) < _SEARCH_OBJECTS and not registry.of_array(value) and not _is_ours(value):
-                for name, child in _children(value):
-                    if not issubclass(type(child), _LEAVES) and id(child) not in seen and name not in _MACHINERY:
-                        seen.add(id(child))
-                        deeper.append((f"{path}.{name}", child))
-        level = deeper
-    return found
+
+def among(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are generators, other than the global ones."""
+    frameworks = registry.active()
+    return {
+        path: value
+        for path, value in objects.items()
+        if any(framework.generator(value) for framework in frameworks)
+        and not any(framework.is_global_generator(value) for framework in frameworks)
+    }
 
 
 def slots_of(owned: Mapping[str, Any]) -> Slots:
     return {path: slot for path, value in owned.items() if (slot := slot_of(value))}
-
-
-def _is_ours(value: Any) -> bool:
-    return str(type(value).__module__).startswith("pillion.")
-
-
-def _children(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
-        return enumerate(value[: _SEARCH_WIDTH if len(value) <= _SEARCH_WIDTH else 1])
-    if isinstance(value, dict):
-        named = ((key, item) for key, item in value.items() if isinstance(key, str | int))
-        return list(named) if len(value) <= _SEARCH_WIDTH else []
-    if isinstance(value, functools.partial):
-        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return [("self", value.__self__)]
-    if isinstance(value, types.FunctionType):
-        return _reached_by(value)
-    if isinstance(value, types.GeneratorType):
-        frame = value.gi_frame
-        return [*frame.f_locals.items(), *_globals_of(frame.f_code, frame.f_globals)] if frame else []
-    methods = (inspect.getattr_static(type(value), name, None) for name in _DRAWING_METHODS)
-    reached = (_reached_by(method) for method in methods if isinstance(method, types.FunctionType))
-    attributes = getattr(value, "__dict__", None)
-    return itertools.chain(list(attributes.items()) if isinstance(attributes, dict) else [], *reached)
-
-
-def _reached_by(function: types.FunctionType) -> list[tuple[str, Any]]:
-    found = _globals_of(function.__code__, function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found.append((name, cell.cell_contents))
-        except ValueError:  # a variable that is not assigned yet
-            continue
-    return found
-
-
-def _globals_of(code: types.CodeType, namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    used = [(name, namespace[name]) for name in code.co_names if name in namespace]
-    nested = (_globals_of(inner, namespace) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    return [*used, *itertools.chain.from_iterable(nested)]
 
 
 class GeneratorAdapter(Adapter):

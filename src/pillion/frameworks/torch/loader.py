@@ -1,25 +1,22 @@
-"""Drives a DataLoader through a stand-in that yields the same batches and can start in the middle of a pass.
+"""Drives a DataLoader so that it yields the same batches as ever, and can start in the middle of a pass."""
 
-All that pillion knows about the private side of `DataLoader` is in this file.
-"""
-
-import atexit
 import contextlib
 import itertools
-import multiprocessing
-import signal
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from pillion.errors import warn
-from pillion.frameworks import generators
+from pillion.errors import UsageError, warn
+from pillion.frameworks import fields, generators
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
 from pillion.frameworks.generators import Slots, States
-from pillion.frameworks.torch import workers
+from pillion.frameworks.torch import pool, workers
+
+_KNOWN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 
 
 class Loaders:
@@ -43,50 +40,40 @@ class Loaders:
 
 def _is_drivable(data: Any) -> bool:
     return (
-        isinstance(data, DataLoader)
-        and type(data).__iter__ is DataLoader.__iter__
-        and type(data)._get_iterator is DataLoader._get_iterator
+        fields.is_loader(data)
+        and type(data)._get_iterator.__module__ in _KNOWN_LOADERS
         and not isinstance(data.dataset, IterDataPipe | MapDataPipe)
-        and not (isinstance(data.dataset, IterableDataset) and data.num_workers == 0)
     )
 
 
-class _Indices:
-    """The stand-in's sampler. It passes each `iter()` on, since a sampler may draw there."""
+@dataclass
+class _Crew:
+    """All that is needed to start the same workers again, as they now are."""
 
-    def __init__(self) -> None:
-        self.source: Callable[[], Iterator[Any]] = lambda: iter(())
-        self.on_iter: Callable[[], None] = lambda: None
-        self.open = True
-
-    def __iter__(self) -> Iterator[Any]:
-        indices = self.source()
-        self.on_iter()
-        return self._while_open(indices)
-
-    def _while_open(self, indices: Iterator[Any]) -> Iterator[Any]:
-        while self.open and (index := next(indices, self)) is not self:
-            yield index
+    count: int
+    seeder: bytes
+    """The state of the generator that their base seed was drawn from."""
+    epochs: dict[str, int]
+    """Their copy of the dataset keeps the epoch that it had when they started, whatever the script sets later."""
+    states: dict[int, States] = field(default_factory=dict)
 
 
 class Driver:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = weakref.ref(loader)
-        self.persistent = loader.persistent_workers and loader.num_workers > 0
         self.workers = Slot(self._get_workers, self._set_workers)
-        self._count = loader.num_workers
-        self._indices = _Indices()
-        self._iterator: Any = None
-        self._stand_in: DataLoader[Any] | None = None
-        self._in_pass = self._unfinished = False
-        self._seeder: bytes | None = None
-        """The state of the generator that the workers' base seed was drawn from."""
-        self._states: dict[int, States] = {}
-        self._lost: str | None = None
-        self._started_by_script = False
+        self.persistent = loader.persistent_workers and loader.num_workers > 0
+        self.is_direct = type(loader).__iter__.__module__ in _KNOWN_LOADERS
+        self.in_pass = self.has_drawn = False
+        self._pool: pool.Pool | None = None
+        self._crew: _Crew | None = None
+        self._unfinished = self._started_by_script = False
+        self._turn = 0
+        self._places: dict[int, Any] = {}
+        self._next_worker = 0
         if self.persistent:
             self._take_over(loader)
-        self._finalizer = weakref.finalize(loader, self._shut_down)
+        self._finalizer = weakref.finalize(loader, self._forget)
 
     @property
     def loader(self) -> DataLoader[Any]:
@@ -99,38 +86,35 @@ class Driver:
         return None if isinstance(self.loader.dataset, IterableDataset) else self.loader._index_sampler
 
     @property
-    def window(self) -> int:
-        return self.loader.num_workers * (self.loader.prefetch_factor or 0)
+    def bookmark(self) -> Slot | None:
+        asks = self.sampler is None and (hasattr(self.loader, "state_dict") or not self.loader.num_workers)
+        return Slot(self._get_bookmark, self._set_bookmark) if asks else None
 
-    @property
-    def caveat(self) -> str | None:
-        if self._count and not getattr(self.loader, "in_order", True):
-            return "the loader has in_order=False, so its order depends on timing"
-        return self._lost
-
-    def start(self, indices: Callable[[], Iterator[Any]] | None, done: int | None) -> Iterator[Any]:
-        self._end_pass()
+    def start(self, indices: pool.Indices | None = None, done: int | None = None) -> Iterator[Any]:
+        self.stop()
         loader, sampler = self.loader, self.sampler
-        source = indices or (lambda: iter(sampler if sampler is not None else ()))
-        if not self.persistent and done is None:
-            self._seeder, self._states = None, {}
-        self._count, self._indices.open = loader.num_workers, True
-        padding = done % self._count if done and self._count and sampler is not None else 0
-        if self._iterator is None and (done is not None or self._seeder is not None):
-            # torch asks a new loader's sampler twice, where the workers that this one replaces would have asked once.
-            prepared = itertools.chain([workers.Padding()] * padding, source())
-            self._indices.source = lambda: prepared
+        self._turn += 1
+        if done is None:
+            self._crew, self._places, self._next_worker = self._crew if self.persistent else None, {}, 0
+        if sampler is None:
+            indices, padding = lambda: itertools.repeat(workers.Next(self._turn)), self._next_worker
         else:
-            self._indices.source = source
-        self._iterator = iter(self._stand_in) if self._stand_in is not None else self._launch(loader, done is not None)
-        self._unfinished, self._in_pass = True, indices is not None or sampler is None
-        for _ in range(padding):
-            self._receive()
-        return self._batches()
+            indices, padding = indices or sampler.__iter__, (done or 0) % (loader.num_workers or 1)
+        if self._pool:
+            self._pool.restart(indices)
+        elif self._crew or done is not None:
+            # torch asks a new loader's sampler twice, where the workers that these replace would have asked once.
+            prepared = itertools.chain([workers.Padding()] * padding, indices())
+            self._note_crew(prepared)  # if the loader had no workers before
+            self._launch(lambda: prepared, pool.seeder_from(self._crew.seeder if self._crew else None, loader))
+        else:
+            self._launch(lambda: self._note_crew(indices()), loader.generator)
+        self._unfinished = True
+        return self._batches(self._pool, self._turn)
 
     def stop(self) -> None:
-        self._in_pass = False
-        self._end_pass()
+        self._settle() if self.persistent else self._shut_down()
+        self._unfinished = False
 
     def close(self) -> None:
         self._finalizer()
@@ -138,16 +122,27 @@ class Driver:
             vars(loader).pop("_get_iterator", None)
             loader._iterator = None
 
-    def _batches(self) -> Iterator[Any]:
-        while delivery := self._receive():
-            if not delivery[1].empty:
-                yield delivery.pop(0)
-        self._unfinished = False
+    def _batches(self, source: pool.Pool | None, turn: int) -> Iterator[Any]:
+        count, ended = self.loader.num_workers or 1, set()
+        while source and source is self._pool and turn == self._turn and (delivery := source.receive()):
+            receipt = delivery.pop()
+            self._note(receipt)
+            if receipt.error:
+                with contextlib.suppress(StopIteration):  # torch lets a dataset end the pass with it
+                    receipt.error.reraise()
+                return
+            if not receipt.empty:
+                self._places[receipt.worker], self._next_worker = receipt.place, (receipt.worker + 1) % count
+                yield delivery.pop()  # so that no batch lives on here while the next is loaded
+            elif receipt.ended:
+                self._places[receipt.worker] = receipt.place
+                ended.add(receipt.worker)
+                if len(ended) == count:
+                    return
 
-    def _receive(self) -> list[Any] | None:
-        delivery = next(self._iterator, None)
-        if delivery is not None and (receipt := delivery[1]).changed:
-            self._states[receipt.worker] = {**self._states.get(receipt.worker, {}), **receipt.changed}
+    def _note(self, receipt: workers.Receipt) -> None:
+        if self._crew and (receipt.states or receipt.worker in self._crew.states):
+            self._crew.states[receipt.worker], self.has_drawn = receipt.states, True
             if self._started_by_script:
                 self._started_by_script = False
                 warn(
@@ -155,92 +150,70 @@ class Driver:
                     "them, and what they draw differs from the plain loop's. Resumes stay exact. To keep the plain "
                     "loop's numbers, pass the loader to run.track before the script iterates it."
                 )
-        return None if delivery is None else list(delivery)
 
-    def _end_pass(self) -> None:
-        if not self.persistent:
-            self._shut_down()
-        elif self._unfinished and self.sampler is None:
-            self._lost = "a pass over a stream with persistent workers was left early" if self._states else None
-        elif self._unfinished:
-            # What was prefetched has advanced the workers' generators, and the next pass goes on from there.
-            self._indices.open = False
-            while self._receive():
-                pass
-        self._unfinished = False
+    def _settle(self) -> None:
+        """What was prefetched has advanced the workers' generators, and their next pass goes on from there."""
+        if self._pool and self._unfinished:
+            try:
+                receipts = self._pool.prefetched()
+            except RuntimeError:  # a worker has died; the error that ends the run is already on its way
+                return self._shut_down()
+            for receipt in receipts:
+                self._note(receipt)
 
-    def _launch(self, loader: DataLoader[Any], resuming: bool) -> Iterator[Any]:
-        generator = loader.generator
-        if self._seeder is not None or resuming:
-            generator = torch.Generator(generator.device if generator else "cpu")
-            if self._seeder is not None:
-                generator.set_state(torch.frombuffer(bytearray(self._seeder), dtype=torch.uint8))
-        elif self._count:
-            self._indices.on_iter = self._note_seeder  # torch draws the base seed right after its first iter(sampler)
-        streamed = self.sampler is None
-        if streamed:
-            self._indices.on_iter()
-        source = (workers.Streamed if streamed else workers.Indexed)(loader, dict(self._states))
-        options = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "in_order")
-        stand_in = DataLoader(
-            source,
-            batch_size=None,
-            sampler=None if streamed else self._indices,
-            collate_fn=workers.unchanged,
-            worker_init_fn=source.start_worker,
-            generator=generator,
-            persistent_workers=self.persistent,
-            **{name: getattr(loader, name) for name in options if hasattr(loader, name)},
-        )
-        self._stand_in = stand_in if self.persistent else None
-        with _signals_held(loader):
-            iterator = iter(stand_in)
-        if self._count:
-            # Workers that shrug off SIGTERM would hang multiprocessing's own exit handler, which runs after this one.
-            atexit.register(self._shut_down)
-        return iterator
+    def _launch(self, indices: pool.Indices, seeder: torch.Generator | None) -> None:
+        states, epochs = (dict(self._crew.states), self._crew.epochs) if self._crew else ({}, {})
+        source = workers.Source(self.loader, states, dict(self._places), epochs)
+        self._pool = pool.Pool(self.loader, source, indices, seeder)
 
-    def _note_seeder(self) -> None:
-        self._seeder = (self.loader.generator or torch.default_generator).get_state().numpy().tobytes()
-        self._indices.on_iter = lambda: None
+    def _note_crew(self, indices: Iterator[Any]) -> Iterator[Any]:
+        """torch draws the base seed right after its first `iter(sampler)`."""
+        if self._crew is None and self.loader.num_workers:
+            self._crew = _Crew(self.loader.num_workers, pool.seeder_state(self.loader), self._epochs())
+        return indices
+
+    def _epochs(self) -> dict[str, int]:
+        attributes = getattr(self.loader.dataset, "__dict__", {}) if self.persistent else {}
+        return {name: value for name, value in attributes.items() if "epoch" in name and type(value) is int}
 
     def _shut_down(self) -> None:
-        iterator, self._iterator, self._stand_in, self._unfinished = self._iterator, None, None, False
-        if processes := getattr(iterator, "_workers", None):
-            atexit.unregister(self._shut_down)
-            if processes[0]._parent_pid == multiprocessing.current_process().pid:
-                with contextlib.suppress(RuntimeError):
-                    iterator._shutdown_workers()
-                    for process in processes:
-                        process.kill()
-                        process.join()
+        running, self._pool, self._unfinished = self._pool, None, False
+        if running:
+            running.close()
+
+    def _forget(self) -> None:
+        self._shut_down()
+        self._crew = None
 
     def _get_workers(self) -> dict[str, Any] | None:
-        if self._seeder is None:
-            return None
-        left_open = self._unfinished and not self._in_pass and self._states
-        lost = "the script left a pass over a loader with persistent workers unfinished" if left_open else self._lost
-        return {"count": self._count, "seeder": self._seeder, "states": dict(self._states), "lost": lost}
+        if self.persistent and not self.in_pass:
+            self._settle()
+        return {**vars(self._crew), "states": dict(self._crew.states)} if self._crew else None
 
     def _set_workers(self, state: dict[str, Any] | None) -> None:
-        if self._in_pass or state == self._get_workers():
-            return
+        if not self.in_pass and (state is None or fields.digest(state) != fields.digest(self._get_workers())):
+            self._shut_down()
+            self._crew = _Crew(**{**state, "states": dict(state["states"])}) if state else None
+            if self._crew and self._crew.count != self.loader.num_workers:
+                self._crew.count, self._crew.states = self.loader.num_workers, {}
+
+    def _get_bookmark(self) -> dict[str, Any] | None:
+        if self._pool and not self.loader.num_workers:
+            self._places = {0: self._pool.source.place()}
+        if not self._places or any(place is None for place in self._places.values()):
+            return None
+        return {"workers": self._get_workers(), "places": dict(self._places), "next": self._next_worker}
+
+    def _set_bookmark(self, bookmark: dict[str, Any]) -> None:
         self._shut_down()
-        self._seeder, self._states = (state["seeder"], dict(state["states"])) if state else (None, {})
-        if state and state["states"] and state["count"] != self.loader.num_workers:
-            self._states = {}
-            warn(
-                f"The resume is not exact: the loader had num_workers={state['count']} and now has "
-                f"{self.loader.num_workers}, so its workers draw other random numbers. The order of samples is kept."
-            )
-        elif state and state["lost"]:
-            warn(f"The resume is not exact: {state['lost']}, so what they draw next is unknown. Finish each pass.")
+        self._set_workers(bookmark["workers"])
+        self._places, self._next_worker = dict(bookmark["places"]), bookmark["next"]
 
     def _take_over(self, loader: DataLoader[Any]) -> None:
         """While the run lasts, iterating the loader directly uses these workers too, as it would without pillion."""
         if (running := loader._iterator) is not None:
-            seeder = torch.Generator().manual_seed(int(running._base_seed))
-            self._seeder, self._started_by_script = seeder.get_state().numpy().tobytes(), True
+            seeder = torch.Generator().manual_seed(int(running._base_seed)).get_state().numpy().tobytes()
+            self._crew, self._started_by_script = _Crew(loader.num_workers, seeder, self._epochs()), True
             running._shutdown_workers()  # type: ignore[attr-defined]
         loader._iterator = None
         vars(loader)["_get_iterator"] = lambda: _DirectPass(self)
@@ -249,13 +222,14 @@ class Driver:
 class _DirectPass:
     """Takes the place of the iterator that a loader with persistent workers keeps and resets."""
 
+    _finished = False
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._reset()
 
     def _reset(self, *_: Any) -> None:
-        self._batches = self._driver.start(None, None)
-        self._driver._in_pass = False
+        self._batches = self._driver.start()
 
     def __iter__(self) -> Self:
         return self
@@ -266,18 +240,8 @@ class _DirectPass:
     def __len__(self) -> int:
         return len(self._driver.loader)
 
-
-@contextlib.contextmanager
-def _signals_held(loader: DataLoader[Any]) -> Iterator[None]:
-    """New workers inherit the mask, which covers the time until they have their own handlers."""
-    context = loader.multiprocessing_context or multiprocessing
-    # A fork server would keep the mask, and hand it to every later child.
-    hold = loader.num_workers and context.get_start_method() != "forkserver"
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, workers.PAUSE_SIGNALS if hold else ())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    def state_dict(self) -> NoReturn:
+        raise UsageError("pillion keeps this loader's position while the run lasts. Leave out the call of state_dict.")
 
 
 class LoaderAdapter(Adapter):
@@ -286,7 +250,7 @@ class LoaderAdapter(Adapter):
     kind = "torch.loader"
 
     def accepts(self, value: Any) -> bool:
-        return isinstance(value, DataLoader) and not hasattr(value, "state_dict")
+        return isinstance(value, DataLoader)
 
     def state(self, value: Any, context: Context) -> Any:
         return generators.read(self._slots(value, context))
@@ -303,4 +267,24 @@ class LoaderAdapter(Adapter):
     def _slots(self, loader: DataLoader[Any], context: Context) -> Slots:
         slots = generators.slots_of(generators.owned_by(loader))
         driver = context.companion("torch").loader(loader)
-        return slots | ({"workers": driver.workers} if driver and driver.persistent else {})
+        if driver and driver.persistent:
+            slots["workers"] = driver.workers
+        elif hasattr(loader, "next_iter_state"):
+            slots["position"] = _position_of(loader)
+        return slots
+
+
+def _position_of(loader: Any) -> Slot:
+    """That of a StatefulDataLoader in the middle of a pass. Asking at another time would start or spoil the next."""
+
+    def get() -> Any:
+        running = loader._iterator is not None and not loader._iterator._finished
+        return loader.state_dict() if running else loader.next_iter_state
+
+    def put(state: Any) -> None:
+        if state is None:
+            loader.next_iter_state = None
+        elif fields.digest(state) != fields.digest(get()):
+            loader.load_state_dict(state)
+
+    return Slot(get, put)

@@ -1,19 +1,24 @@
 """What runs inside a DataLoader's workers. Each batch travels back with its worker's generator states."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, Dataset, IterableDataset, _DatasetKind, get_worker_info
 
-from pillion.frameworks import generators
+from pillion.frameworks import fields, generators
 from pillion.frameworks.generators import Slots, States
+from pillion.frameworks.reach import reached_from
 
 PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+_LONGEST_LIST = 4096
+_NOTHING = object()
 
 
 class Padding:
@@ -21,72 +26,139 @@ class Padding:
 
 
 @dataclass
+class Next:
+    """An index that asks for a stream's next batch. A new `turn` begins the stream again."""
+
+    turn: int
+
+
 class Receipt:
-    """Opaque to torch, which would otherwise walk through it when it pins a batch."""
+    """Not a dataclass or a tuple, which torch would walk through when it pins a batch."""
 
-    worker: int
-    changed: States
-    empty: bool
+    def __init__(self, worker: int, *, empty: bool, ended: bool) -> None:
+        self.worker, self.empty, self.ended = worker, empty, ended
+        self.states: States = {}
+        """Whatever is no longer as it was when the worker started."""
+        self.place: Any = None
+        """A stream's own state, if the loader is of a kind that asks for it."""
+        self.error: ExceptionWrapper | None = None
 
 
-class _Source:
+class Source(Dataset[Any]):
     """The user's dataset, collate function and `worker_init_fn`, called as the user's loader would call them."""
 
-    def __init__(self, loader: DataLoader[Any], states: dict[int, States]) -> None:
-        self.dataset: Any = loader.dataset
-        self.collate = loader.collate_fn
-        self.init = loader.worker_init_fn
-        self.batched = loader.batch_sampler is not None
-        self.batch_size, self.drop_last = loader.batch_size, loader.drop_last
-        self.states = states
-        self.worker = -1
-        self.slots: Slots = {}
-        self.sent: States = {}
+    def __init__(self, loader: DataLoader[Any], states: dict[int, States], places: dict[int, Any], fixed: Any) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate, self._init = loader.collate_fn, loader.worker_init_fn
+        self._batched, self._batch_size, self._drop_last = loader._auto_collation, loader.batch_size, loader.drop_last
+        self._streamed, self._persistent = isinstance(loader.dataset, IterableDataset), loader.persistent_workers
+        self._stateful = hasattr(loader, "state_dict")
+        self._saved, self._places, self._fixed = states, places, fixed
+        self._worker = 0
+        self._fetcher: Any = None
+        self._turn: int | None = None
+        self._ended = self._in_worker = False
+        self._generators: Slots = {}
+        self._fields: Slots = {}
+        self._initial: States = {}
+        self._unplaced: States = {}
+        """The saved states of generators that the dataset has not made yet."""
+        self._bookmarks: list[fields.Bookmark | None] = []
 
     def start_worker(self, worker: int) -> None:
         _leave_signals_to_parent()
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # users' code must find its own dataset there
-        if self.init:
-            self.init(worker)
-        self.worker = worker
-        owned = generators.owned_by({"dataset": self.dataset, "collate": self.collate})
-        self.slots = generators.global_slots() | generators.slots_of(owned)
-        generators.write(self.slots, self.states.get(worker, {}))
-        self.sent = generators.read(self.slots)
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # users' code must find its own dataset there
+        for name, value in self._fixed.items():
+            setattr(self._dataset, name, value)
+        if self._init:
+            self._init(worker)
+        self._worker, self._in_worker = worker, True
+        reached = reached_from([self._dataset, self._collate])
+        self._generators = generators.global_slots() | generators.slots_of(generators.among(reached))
+        if self._stateful and not self._streamed:
+            self._fields = {f"{path}()": slot for path, slot in fields.keepers(reached).items()}
+        if self._streamed and self._persistent:
+            self._fields = fields.of_producers(reached, _LONGEST_LIST)
+        self._initial = generators.read(self._generators)
+        self._initial |= {name: fields.digest(slot.get()) for name, slot in self._fields.items()}
+        self._restore()
 
-    def deliver(self, batch: Any, *, empty: bool = False) -> list[Any]:
-        changed = {name: state for name, slot in self.slots.items() if (state := slot.get()) != self.sent[name]}
-        self.sent.update(changed)
-        return [batch, Receipt(self.worker, changed, empty)]
+    def __getitem__(self, request: Any) -> list[Any]:
+        try:
+            return self._deliver(self._answer(request))
+        except Exception:
+            if not self._in_worker:
+                raise
+            delivery = self._deliver(_NOTHING)  # a fetch that fails may have drawn too
+            delivery[1].error = ExceptionWrapper(where=f"in DataLoader worker process {self._worker}")
+            return delivery
 
+    def place(self) -> tuple[list[Any], bool] | None:
+        """Where a stream stands, if it or its iterator keeps a state."""
+        marks = [bookmark and bookmark.get() for bookmark in self._bookmarks]
+        return (marks, self._fetcher.ended) if any(marks) else None
 
-class Indexed(_Source, Dataset[Any]):
-    def __getitem__(self, indices: Any) -> list[Any]:
-        if isinstance(indices, Padding):
-            return self.deliver(None, empty=True)
-        if not self.batched:
-            samples = self.dataset[indices]
-        elif getattr(self.dataset, "__getitems__", None):
-            samples = self.dataset.__getitems__(indices)
-        else:
-            samples = [self.dataset[index] for index in indices]
-        return self.deliver(self.collate(samples))
+    def _answer(self, request: Any) -> Any:
+        if isinstance(request, Padding):
+            return _NOTHING
+        if isinstance(request, Next):
+            return self._next_of_stream(request.turn)
+        if self._fetcher:
+            return self._fetcher.fetch(request)
+        self._open()
+        batch = self._fetcher.fetch(request)
+        if self._in_worker:  # some datasets make their generator when they load their first sample
+            late = generators.slots_of(generators.owned_by([self._dataset, self._collate]))
+            self._generators = late | self._generators
+            if self._unplaced:
+                self._restore()
+                return self._fetcher.fetch(request)
+        return batch
 
+    def _restore(self) -> None:
+        slots, saved = self._fields | self._generators, self._saved.get(self._worker, {})
+        generators.write(slots, saved)
+        self._unplaced = {name: state for name, state in saved.items() if name not in slots}
 
-class Streamed(_Source, IterableDataset[Any]):
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self._deliveries(iter(self.dataset))
+    def _open(self) -> None:
+        kind = _DatasetKind.Iterable if self._streamed else _DatasetKind.Map
+        self._fetcher = _DatasetKind.create_fetcher(kind, self._dataset, self._batched, self._collate, self._drop_last)
 
-    def _deliveries(self, samples: Iterator[Any]) -> Iterator[list[Any]]:
-        batch = []
-        for sample in samples:
-            batch.append(sample)
-            if len(batch) == (self.batch_size or 1):
-                yield self.deliver(self.collate(batch if self.batched else sample))
-                batch = []
-        if batch and not self.drop_last:
-            yield self.deliver(self.collate(batch))
-        yield self.deliver(None, empty=True)  # the stream may have drawn since its last batch
+    def _next_of_stream(self, turn: int) -> Any:
+        with contextlib.ExitStack() as stack:
+            if turn != self._turn:
+                self._turn = turn
+                self._open_stream(stack, *self._places.pop(self._worker, None) or ([None, None], False))
+            try:
+                return self._fetcher.fetch([None] * self._batch_size if self._batch_size else None)
+            except StopIteration:
+                self._ended = self._fetcher.ended = True
+                return _NOTHING
+
+    def _open_stream(self, stack: contextlib.ExitStack, marks: list[Any], ended: bool) -> None:
+        wanted = self._stateful or not self._in_worker
+        of_dataset = fields.Bookmark.of(self._dataset) if wanted else None
+        if of_dataset and marks[0]:
+            stack.enter_context(of_dataset.at(marks[0]))
+        self._open()
+        iterator = self._fetcher.dataset_iter
+        of_iterator = fields.Bookmark.of(iterator) if wanted and iterator is not self._dataset else None
+        if of_iterator and marks[1]:
+            stack.enter_context(of_iterator.at(marks[1]))
+        self._bookmarks, self._ended, self._fetcher.ended = [of_dataset, of_iterator], False, ended
+
+    def _deliver(self, batch: Any) -> list[Any]:
+        receipt = Receipt(self._worker, empty=batch is _NOTHING, ended=self._ended)
+        receipt.states |= self._unplaced
+        for name, slot in self._generators.items():
+            if (state := slot.get()) != self._initial.get(name):
+                receipt.states[name] = state
+        for name, slot in self._fields.items():
+            if fields.digest(state := slot.get()) != self._initial[name]:
+                receipt.states[name] = state
+        if self._in_worker:
+            receipt.place = self.place()
+        return [None if receipt.empty else batch, receipt]
 
 
 def unchanged(delivery: Any) -> Any:

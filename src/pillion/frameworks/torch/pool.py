@@ -1,0 +1,102 @@
+"""A DataLoader's worker processes, started through a stand-in loader that takes its indices from pillion.
+
+This file and `workers.py` hold what pillion knows about the private side of torch's loader iterators.
+"""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from pillion.frameworks.torch import workers
+
+_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "in_order")
+
+Indices = Callable[[], Iterator[Any]]
+
+
+class _Sampler:
+    """Passes each `iter()` on, since the user's sampler may draw there."""
+
+    def __init__(self, indices: Indices) -> None:
+        self.indices = indices
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.indices()
+
+
+class Pool:
+    """With no workers, it loads in this process."""
+
+    def __init__(self, loader: DataLoader[Any], source: workers.Source, indices: Indices, seeder: Any) -> None:
+        self.source, self._sampler, self._pid = source, _Sampler(indices), os.getpid()
+        self._stand_in = DataLoader(
+            source,
+            batch_size=None,
+            sampler=self._sampler,
+            collate_fn=workers.unchanged,
+            worker_init_fn=source.start_worker,
+            generator=seeder,
+            persistent_workers=loader.persistent_workers,
+            **{name: getattr(loader, name) for name in _OPTIONS if hasattr(loader, name)},
+        )
+        with _signals_held(loader):
+            self._iterator: Any = iter(self._stand_in)
+        if loader.num_workers:
+            # Workers that shrug off SIGTERM would hang multiprocessing's own exit handler, which runs after this one.
+            atexit.register(self.close)
+
+    def restart(self, indices: Indices) -> None:
+        self._sampler.indices = indices
+        self._iterator = iter(self._stand_in)
+
+    def receive(self) -> list[Any] | None:
+        """A batch and its receipt."""
+        return next(self._iterator, None)
+
+    def prefetched(self) -> list[workers.Receipt]:
+        """Waits for the batches that were asked for, and leaves them to be received."""
+        iterator = self._iterator
+        while iterator._tasks_outstanding:  # as torch does with batches that arrive early
+            number, delivery = iterator._get_data()
+            iterator._tasks_outstanding -= 1
+            iterator._task_info[number] += (delivery,)
+        return [each[1] for _, (_, each) in sorted(iterator._task_info.items()) if isinstance(each, list)]
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        processes = getattr(self._iterator, "_workers", ())
+        if processes and self._pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # a worker that has died, which the loop has been told of
+                self._iterator._shutdown_workers()
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def seeder_state(loader: DataLoader[Any]) -> bytes:
+    return (loader.generator or torch.default_generator).get_state().numpy().tobytes()
+
+
+def seeder_from(state: bytes | None, loader: DataLoader[Any]) -> torch.Generator:
+    generator = torch.Generator(loader.generator.device if loader.generator else "cpu")
+    return generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)) if state else generator
+
+
+@contextlib.contextmanager
+def _signals_held(loader: DataLoader[Any]) -> Iterator[None]:
+    """New workers inherit the mask, which covers the time until they have their own handlers."""
+    context = loader.multiprocessing_context or multiprocessing
+    # A fork server would keep the mask, and hand it to every later child.
+    hold = loader.num_workers and context.get_start_method() != "forkserver"
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, workers.PAUSE_SIGNALS if hold else ())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
