@@ -1,0 +1,114 @@
+"""Scripts and checks that the data tests share. Most data here gives four batches in a pass."""
+
+import functools
+import importlib
+import multiprocessing
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from tests import harness, toys
+
+KILLS = [2, 4, 7, "tail 1", 8, 11]
+"""Steps count from 0, so these resume inside the first pass, after it, inside later ones, and around a tail."""
+
+
+def sample(index):
+    x = torch.linspace(-1, 1, 4) * (index + 1) / 8 + index % 3
+    return x, x.sum(0, keepdim=True)
+
+
+def batch(indices, noise=0.0):
+    x, y = (torch.stack(column) for column in zip(*(sample(int(index)) for index in indices), strict=True))
+    return x + noise, y
+
+
+def pairs(order):
+    return [order[start : start + 2] for start in range(0, len(order), 2)]
+
+
+class Samples:
+    """Draws nothing."""
+
+    def __init__(self, size=8):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return sample(index)
+
+
+def own_share(size):
+    worker = get_worker_info()
+    return range(worker.id, size, worker.num_workers) if worker else range(size)
+
+
+class Buffered(IterableDataset):
+    """A shuffle buffer and noise, drawn from the same generator as dropout."""
+
+    def __init__(self, size=8):
+        self.size = size
+
+    def __iter__(self):
+        buffer = []
+        for index in own_share(self.size):
+            buffer.append(index)
+            if len(buffer) == 3:
+                yield self._noisy(buffer.pop(torch.randint(3, ()).item()))
+        random.shuffle(buffer)
+        yield from map(self._noisy, buffer)
+
+    def _noisy(self, index):
+        x, y = sample(index)
+        return x + np.random.normal(), y
+
+
+def script(make_data, run, here, *, anew=False, head=None, stop=None, track=False, to_batch=None):
+    """`toys.over`, with data that may be built in each head, prepared there, left early, or tracked."""
+    model, optimizer = toys.learner()
+    data = None if anew else make_data()
+    run.track(model=model, optimizer=optimizer, **({"data": data} if track else {}))
+    for epoch in run.epochs(3):
+        data = make_data() if anew else data
+        if head:
+            head(data, epoch)
+        for item in run.batches(data):
+            toys.update(run, model, optimizer, to_batch(item) if to_batch else item)
+            here(run.step)
+            if run.batch + 1 == stop:
+                break
+        here(f"tail {epoch}")
+    return model, torch.rand(1)
+
+
+def over(make_data, **options):
+    return functools.partial(script, make_data, **options)
+
+
+def assert_exact(script, path, kills=KILLS):
+    return harness.assert_exact(script, path, kills, every=[1, "1 epoch"])
+
+
+def warnings_of_resume(first, place, path, then=None):
+    killed = harness.attempt(first, path, place, every=[1, "1 epoch"])
+    assert killed.code == -9, killed.output
+    assert killed.warnings == []
+    outcome = harness.attempt(then or first, path)
+    assert outcome.code == 0, outcome.output
+    return outcome.warnings
+
+
+def having_imported(module, check, *args):
+    """Run a check whose children are forked from a process that has paid for a slow import once."""
+    outcome = harness.Child(_having_imported, module, check, *args).wait(timeout=280)
+    assert outcome.code == 0, outcome.output
+
+
+def _having_imported(module, check, *args):
+    importlib.import_module(module)
+    harness._CONTEXT = multiprocessing.get_context("fork")
+    check(*args)
