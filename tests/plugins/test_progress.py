@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import math
 import os
 import pty
@@ -68,6 +69,7 @@ def _on_a_terminal(path, columns, environment):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     sys.stdout = sys.stderr = stream = open(terminal, "w", buffering=1, encoding="utf-8")  # noqa: SIM115
+    logging.basicConfig(format="%(message)s", force=True)
     seen = b""
 
     def read_until(text):
@@ -79,11 +81,14 @@ def _on_a_terminal(path, columns, environment):
     with pillion.Run(path) as run:
         for step in run.steps(4):
             run.log({HOSTILE * 2: 1}, loss=0.25)
+            if step == 1:
+                read_until("step 1/4")
+                logging.warning("a logger's line")
             if step == 2:
                 read_until("step 2/4")
                 print("the script's own line")
     read_until("pillion: step 4/4")
-    assert sys.stdout is sys.stderr is stream
+    assert sys.stdout is sys.stderr is logging.root.handlers[0].stream is stream
     return seen.decode()
 
 
@@ -98,7 +103,8 @@ def test_the_bar_fills_one_line_and_makes_way_for_the_script(path, columns, envi
     assert (plain == bars) == bool(environment) and not any("\x1b" in each or "\n" in each for each in plain)
     assert columns < 100 or any(r"loss 0.25  [red]\x1b[2J" in each for each in plain)
     rows = [row.rpartition("\r\x1b[K")[2] for row in outcome.value.split("\r\n")]
-    assert rows[1] == "the script's own line" and rows[2].startswith("pillion: step 4/4  loss 0.25")
+    assert rows[1:3] == ["a logger's line", "the script's own line"]
+    assert rows[3].startswith("pillion: step 4/4  loss 0.25")
 
 
 class ScoresEpochs(pillion.Plugin):
@@ -114,6 +120,7 @@ def epochs(run, here):
             run.log(loss=item - epoch)
             here(run.step)
         run.score({HOSTILE: math.nan})
+        run.log(tail=epoch)
 
 
 def tables(output):
@@ -123,15 +130,16 @@ def tables(output):
 def test_each_epoch_has_a_table_that_a_resume_leaves_whole(tmp_path):
     options = {"plugins": [pillion.MetricsTable(), ScoresEpochs(), pillion.Checkpoint(every=1)], "defaults": False}
     whole = tables(attempt(epochs, tmp_path / "whole", **options).output)
-    assert whole[5:] == [
+    assert whole[6:] == [
         ["epoch", "2,", "step", "8", "value", "std", "change"],
         ["head", "1", "+1"],
         ["loss", "3", "±", "2.2", "-1"],
+        ["tail", "1", "+1"],
         [r"[red]\x1b[2J\n漢", "nan"],
         ["late", "2", "+1"],
     ]
     attempt(epochs, tmp_path / "killed", 6, **options)
-    assert tables(attempt(epochs, tmp_path / "killed", **options).output) == whole[5:]
+    assert tables(attempt(epochs, tmp_path / "killed", **options).output) == whole[6:]
     assert tables(attempt(epochs, tmp_path / "killed", **options).output) == []
 
 

@@ -44,3 +44,10 @@ def _blocks(flat: NDArray[Any]) -> Iterator[NDArray[np.float64]]:
     for start in range(0, flat.size, _BLOCK):
         block = flat[start : start + _BLOCK]
         yield (np.abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
+
+
+def edges(histogram: dict[str, Any]) -> NDArray[np.float64]:
+    """One more than there are bins."""
+    shares = np.linspace(0, 1, len(histogram["counts"]) + 1)
+    low, high = histogram["min"], histogram["max"]
+    return low * (1 - shares) + high * shares if low < high else np.full(len(shares), low, np.float64)

@@ -1,6 +1,7 @@
 """One line at the foot of a terminal that makes way for whatever the script prints."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -30,6 +31,7 @@ class StatusLine:
         }
         for name, stream in self._streams.items():
             setattr(sys, name, stream)
+            _repoint_loggers(stream.stream, stream)
 
     @property
     def width(self) -> int:
@@ -50,6 +52,7 @@ class StatusLine:
             self._erase()
             self._closed = True
         for name, stream in self._streams.items():
+            _repoint_loggers(stream, stream.stream)
             if getattr(sys, name) is stream:
                 setattr(sys, name, stream.stream)
 
@@ -71,6 +74,14 @@ class StatusLine:
     def _write(self, text: str) -> None:
         # Not through the stream, whose lock a fork at this moment would inherit.
         os.write(self._descriptor, text.encode(getattr(sys.stderr, "encoding", None) or "utf-8", "replace"))
+
+
+def _repoint_loggers(old: Any, new: Any) -> None:
+    """A handler holds on to the stream that it was made with."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+                handler.stream = new
 
 
 def _in_background(descriptor: int) -> bool:

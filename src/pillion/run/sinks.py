@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pillion.events import Event
 from pillion.plugins.base import Sink
+from pillion.plugins.sinks.tracker import Tracker, TrackerError, describe
 from pillion.store.journal import FLUSH_EVERY
 from pillion.store.lineage import Tail
 
 CLOSE_PATIENCE = 10.0
-"""Seconds for which the end of a run waits for its sinks."""
+"""Seconds for which the end of a run waits for its sinks. A tracker has its own patience on top."""
 
 _BATCH = 2000
 _LONGEST_BACKOFF = 60.0
@@ -28,10 +29,10 @@ class SinkFeeder:
         self._thread.start()
 
     def _feed(self) -> None:
-        pause = FLUSH_EVERY
+        pause, work = FLUSH_EVERY, self._sink.supervise if isinstance(self._sink, Tracker) else self._catch_up
         while not self._closing.wait(pause):
-            pause = FLUSH_EVERY if self._attempt(self._catch_up) else min(2 * pause, _LONGEST_BACKOFF)
-        self._attempt(self._catch_up)
+            pause = FLUSH_EVERY if self._attempt(work) else min(2 * pause, _LONGEST_BACKOFF)
+        self._attempt(work)
         self._attempt(self._sink.flush)
 
     def _catch_up(self) -> None:
@@ -43,10 +44,13 @@ class SinkFeeder:
     def _attempt(self, action: Callable[[], None]) -> bool:
         try:
             action()
+        except TrackerError as error:
+            self.complain(str(error))
         except Exception as error:
-            self.complain(f"failed ({error!r}). Training goes on, and it will be tried again")
-            return False
-        return True
+            self.complain(f"failed ({describe(error)}). Training goes on, and it will be tried again")
+        else:
+            return True
+        return False
 
     def complain(self, problem: str) -> None:
         if not self._warned:
@@ -59,6 +63,7 @@ def close_all(feeders: Sequence[SinkFeeder], patience: float = CLOSE_PATIENCE) -
     for feeder in feeders:
         feeder._closing.set()
     for feeder in feeders:
-        feeder._thread.join(max(deadline - time.monotonic(), 0))
+        own = feeder._sink.patience if patience and isinstance(feeder._sink, Tracker) else 0
+        feeder._thread.join(max(deadline + own - time.monotonic(), 0))
         if feeder._thread.is_alive() and patience:
             feeder.complain(f"had not caught up {patience:.0f} s after the end of the run")

@@ -1,0 +1,186 @@
+"""Sends a run to Weights & Biases."""
+
+import contextlib
+import html
+import itertools
+import json
+import os
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat
+
+from pillion.errors import NotFound
+from pillion.events import Event, Media, Metrics, Status
+from pillion.frameworks import binning
+from pillion.history import media
+from pillion.history.reader import History
+from pillion.plugins.base import plugin
+from pillion.plugins.sinks.backlog import Sent, parse_sent
+from pillion.plugins.sinks.tracker import Connection, Listener, Patience, Tracker, describe, safe_name
+from pillion.store import files
+
+AXIS = "step"
+
+_SENT = "_pillion_sent"
+_WEIGHTS = ("model", "params", "ema")
+_ABOUT_THE_SENDER = {
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info", "disable_git"), True),
+    **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    "console": "off",
+}
+"""W&B would record these of the process that sends, and not of the one that trains."""
+
+
+@plugin("wandb")
+class Wandb(Tracker):
+    """One W&B run across resumes, under the run's id and with the training step as its axis.
+
+    Give the run the tag `stop` on W&B to pause it. Options left out are taken from W&B's environment variables.
+    """
+
+    package = "wandb"
+
+    project: str | None = None
+    """By default WANDB_PROJECT, or else "pillion"."""
+    entity: str | None = None
+    run_name: str | None = None
+    """By default WANDB_NAME, or else the name of the run's folder."""
+    group: str | None = None
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+    upload_best: bool = True
+    """When the run ends, upload the weights of the checkpoint that `KeepBest` kept."""
+    poll: PositiveFloat = 60
+    """Seconds between two looks for the `stop` tag."""
+    patience: Patience = 60
+    """Seconds for which the end of the run waits for the tracker."""
+
+    def connect(self, run: History, listener: Listener) -> Connection:
+        return _Client(self, run, listener)
+
+
+class _Client(Connection):
+    def __init__(self, options: Wandb, run: History, listener: Listener) -> None:
+        os.environ.pop("WANDB_SERVICE", None)  # the script's own service, if it has one, dies with the script
+        import wandb
+
+        self._wandb, self._options, self._run, self._listener = wandb, options, run, listener
+        self._closing = threading.Event()
+        key = re.sub(r"\W", "_", run.id)
+        settings: dict[str, Any] = {**_ABOUT_THE_SENDER, "silent": True}
+        if "stop_fn" in wandb.Settings.model_fields:  # the stop button, which would otherwise interrupt the sender
+            settings["stop_fn"] = listener.pause
+        self._own: Any = wandb.init(
+            id=key,
+            resume="allow",
+            reinit="finish_previous",
+            project=options.project or os.environ.get("WANDB_PROJECT") or "pillion",
+            entity=options.entity,
+            name=options.run_name or os.environ.get("WANDB_NAME") or run.path.name,
+            group=options.group,
+            tags=options.tags,
+            mode=options.mode,
+            dir=os.environ.get("WANDB_DIR") or run.path,
+            settings=wandb.Settings(**settings),
+        )
+        own = self._own
+        own.config.update(run.config, allow_val_change=True)
+        # W&B's own step only goes forward, and drops the rest. So it counts rows, and the training step is a metric.
+        own.define_metric(AXIS)
+        own.define_metric("*", step_metric=AXIS)
+        self._record = Path(own.settings.wandb_dir, f".pillion-{key}.json") if own.offline else None
+        self.where = own.settings.sync_dir if own.offline else own.url or "nowhere, as W&B is disabled"
+        self.sent, self._rows = parse_sent(own.summary.get(_SENT)), 0
+        if self._record and self._record.exists():  # offline, every start is a new folder that knows of no other
+            with contextlib.suppress(ValueError, KeyError):
+                record = json.loads(self._record.read_text())
+                self.sent, self._rows = parse_sent(record["sent"]), record["rows"]
+        if not (own.offline or own.disabled):
+            threading.Thread(target=self._watch_tags, daemon=True).start()
+
+    def send(self, events: Sequence[Event], sent: Sent) -> None:
+        for step, together in itertools.groupby(events, lambda event: event.step):
+            row: dict[str, Any] = {}
+            for event in together:
+                if row.keys() & (values := self._values(event)):  # a step and its epoch's tail can share a name
+                    self._log(row)
+                    row = {}
+                row |= {**values, AXIS: step, "_timestamp": event.time}
+            self._log(row)
+        self.sent = sent
+        self._own.summary[_SENT] = json.dumps(sent)
+
+    def close(self, status: Status) -> None:
+        self._closing.set()
+        if self._options.upload_best and status not in ("paused", "killed", "running"):
+            try:
+                self._upload_best()
+            except NotFound:
+                pass  # the run keeps no best checkpoint
+            except Exception as error:
+                self._listener.problem(f"the best weights could not be sent ({describe(error)})")
+        if status == "paused":
+            self._own.mark_preempting()
+        self._own.finish(exit_code=int(status not in ("finished", "running")))
+        if self._record:  # only now is its file whole
+            files.write_json(self._record, {"sent": json.dumps(self.sent), "rows": self._rows})
+
+    def _log(self, row: dict[str, Any]) -> None:
+        self._own.log(row, step=self._rows if self._record else None, commit=True)  # online, the server has the count
+        self._rows += 1
+
+    def _values(self, event: Event) -> dict[str, Any]:
+        if isinstance(event, Metrics):
+            return {_key(name): value for name, value in event.values.items()}
+        assert isinstance(event, Media)
+        try:
+            value = self._media(event)
+        except Exception as error:  # one damaged picture must not hold up the curves
+            self._listener.problem(f"{event.name!r} could not be sent ({describe(error)})")
+            return {}
+        return {} if value is None else {_key(safe_name(event.name, 150)): value}  # it becomes part of a file's path
+
+    def _media(self, event: Media) -> Any:
+        wandb, data, path = self._wandb, event.data, media.file_of(self._run.path, event)
+        if event.kind == "text":
+            return wandb.Html(f"<pre>{html.escape(data['text'])}</pre>", inject=False)
+        if event.kind == "histogram":
+            return wandb.Histogram(np_histogram=(data["counts"], binning.edges(data).tolist()))
+        if path is None:
+            return None
+        if event.kind in ("image", "video"):
+            return (wandb.Image if event.kind == "image" else wandb.Video)(str(path), caption=data.get("caption"))
+        self._own.save(path, base_path=self._run.path, policy="now", glob=False)
+        return data["path"]
+
+    def _upload_best(self) -> None:
+        best = self._run.checkpoint("best")
+        parts = [part for part in best.parts if part in _WEIGHTS]
+        parts = parts if set(parts) - {"ema"} else best.parts
+        names = {
+            chunk["file"] for part in parts for each in best.part(part)["arrays"].values() for chunk in each["chunks"]
+        }
+        metadata = {"step": best.step, "scores": best.metrics}
+        artifact = self._wandb.Artifact(f"model-{self._own.id}", type="model", metadata=metadata)
+        for name in sorted(names):
+            artifact.add_file(str(best.path / name), skip_cache=True)
+        self._own.log_artifact(artifact, aliases=["best"])
+
+    def _watch_tags(self) -> None:
+        while not self._closing.wait(self._options.poll):
+            try:
+                tags = self._wandb.Api().run(self._own.path).tags
+                if "stop" in tags:
+                    self._own.tags = tuple(tag for tag in tags if tag != "stop")  # or the resume would pause again
+                    self._listener.pause()
+            except Exception as error:
+                self._listener.problem(f"its tags could not be read ({describe(error)})")
+
+
+def _key(name: str) -> str:
+    """W&B keeps names with a leading underscore for itself."""
+    return f"logged/{name}" if name == AXIS or name.startswith("_") or not name else name
