@@ -14,6 +14,7 @@ from flax.training.train_state import TrainState
 
 import pillion
 from pillion.events import Media, Metrics
+from pillion.jax import guard
 from tests import toys
 from tests.harness import assert_exact
 
@@ -113,7 +114,7 @@ def test_jax_gradients_come_from_the_check(path):
 
 def _optax():
     params = {"w": jnp.arange(3.0)}
-    return {"params": params, "adam": optax.adam(0.1).init(params)}, {"params.w": params["w"]}
+    return {"params": params, "adam": guard(optax.adam(0.1)).init(params)}, {"params.w": params["w"]}
 
 
 def _train_state():

@@ -9,7 +9,7 @@ import jax
 from pillion.frameworks.base import dotted
 
 _BY_NAME = ("opt_state", "batch_stats")
-_BY_TYPE = ("optax.", "flax.nnx.variablelib.BatchStat", "equinox.nn._stateful.State")
+_BY_TYPE = ("optax.", "pillion.frameworks.jax.guard.", "flax.nnx.variablelib.BatchStat", "equinox.nn._stateful.State")
 
 
 def others(things: Mapping[str, Any]) -> Iterator[str]:

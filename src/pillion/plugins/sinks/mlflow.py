@@ -9,6 +9,7 @@ from typing import Any
 from pillion.events import Event, Media, Metrics, Status
 from pillion.history import media
 from pillion.history.reader import History
+from pillion.history.table import flattened
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
 from pillion.plugins.sinks.tracker import Connection, Listener, Patience, Tracker, describe, safe_name
@@ -110,7 +111,7 @@ class _Client(Connection):
 def _new_params(config: dict[str, Any], held: dict[str, str]) -> Iterator[tuple[str, str]]:
     """MLflow refuses to change a parameter, so a later value becomes `name.2`, and so on."""
     held = dict(held)
-    for path, value in _leaves(config):
+    for path, value in flattened(config).items():
         name = key = safe_name(path, 240)
         text, version = (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_PARAM], 1
         latest = None
@@ -120,8 +121,3 @@ def _new_params(config: dict[str, Any], held: dict[str, str]) -> Iterator[tuple[
         if text != latest:
             held[key] = text
             yield key, text
-
-
-def _leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(prefix + key, value)]
