@@ -9,6 +9,7 @@ import pty
 import re
 import select
 import struct
+import subprocess
 import sys
 import termios
 import time
@@ -154,3 +155,21 @@ def test_a_run_without_epochs_gets_one_table_even_if_the_terminal_is_gone(capsys
         pass
     with contextlib.redirect_stderr(closed):
         assert lines_of(capsys, tmp_path / "b", script, pillion.MetricsTable(), pillion.Progress()) == []
+
+
+OBSERVED = """
+import random, sys, numpy, pillion
+before = random.getstate(), numpy.random.get_state()[1:3]
+kinds = (pillion.Norms, pillion.Histograms, pillion.MetricsTable, pillion.TensorBoard)
+with pillion.Run(sys.argv[1], plugins=[kind() for kind in kinds]) as run:
+    s = run.track(w=numpy.zeros(3))
+    for _ in run.batches(range(2)):
+        s.w += 1
+        run.log(loss=1, picture=pillion.Image(numpy.eye(2)), clip=pillion.Video(numpy.ones((2, 2, 2))))
+assert random.getstate() == before[0] and all(map(numpy.array_equal, numpy.random.get_state()[1:3], before[1]))
+"""
+
+
+def test_not_even_an_import_by_an_observer_draws_a_random_number(path):
+    outcome = subprocess.run([sys.executable, "-c", OBSERVED, path], capture_output=True, text=True)
+    assert outcome.returncode == 0 and "epoch 1, step 2" in outcome.stderr, outcome.stderr

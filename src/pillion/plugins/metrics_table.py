@@ -14,7 +14,7 @@ from pillion.plugins.view import RunView
 from pillion.store import lineage
 from pillion.store.folder import RunFolder
 
-_LONGEST_NAME = 60
+_WIDEST = 60
 _MOST_READ_BACK = 200_000
 
 
@@ -88,20 +88,16 @@ class MetricsTable(Sink):
 
 
 def _print(title: str, rows: list[tuple[str, ...]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    # Not rich's Table: importing that draws from Python's global generator, which would change the training.
+    from rich.cells import cell_len
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column(title, overflow="fold", max_width=_LONGEST_NAME)
-    for heading, style in (("value", "bold"), ("std", "dim"), ("change", "")):
-        table.add_column(heading, justify="right", style=style, no_wrap=True)
-    for row in rows:
-        table.add_row(*map(Text, row))
+    rows = [(title, "value", "std", "change"), *rows]
+    widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    lines = [
+        "   ".join([name + " " * (widths[0] - cell_len(name)), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    ]
+    rule = "─" if "utf" in (getattr(sys.stderr, "encoding", None) or "").lower() else "-"
     with contextlib.suppress(OSError, ValueError):  # a closed terminal or pipe is not worth a warning
-        terminal = Console(file=sys.stderr, force_jupyter=False)
-        with terminal.capture() as drawn:
-            terminal.print(table)
-        sys.stderr.write(f"\n{drawn.get()}")
+        sys.stderr.write("\n".join(["", lines[0], rule * cell_len(lines[0]), *lines[1:], ""]))
         sys.stderr.flush()
