@@ -24,7 +24,7 @@ def set_up(seed):
     digits = load_digits()
     order = torch.randperm(len(digits.target))
     images, labels = torch.tensor(digits.data / 16).float()[order], torch.tensor(digits.target)[order]
-    loader = DataLoader(TensorDataset(images[500:], labels[500:]), batch_size=48, shuffle=True)
+    loader = DataLoader(TensorDataset(images[500:], labels[500:]), batch_size=48, shuffle=True, drop_last=True)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), loader, (images[:500], labels[:500])
 

@@ -37,6 +37,12 @@ def test_a_step_that_is_due_twice_is_evaluated_once(path):
     assert scores(path) == []
 
 
+def test_epochs_without_steps_are_each_evaluated(path):
+    with pillion.Run(path, plugins=[Evaluate(fn=lambda: run.epoch, every="1 epoch")]) as run:
+        assert list(run.epochs(3)) == [0, 1, 2]
+    assert [values["val"] for _, values in scores(path)] == [1, 2, 3]
+
+
 def test_time_counts_from_the_end_of_an_evaluation(path, monkeypatch):
     now, steps = [time.monotonic()], []
     monkeypatch.setattr("pillion.plugins.schedule.time", type("Clock", (), {"monotonic": lambda: now[0]}))

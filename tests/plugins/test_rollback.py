@@ -102,3 +102,44 @@ def test_gradients_accumulated_from_ruined_weights_are_dropped(path):
                 optimizer.step()
                 optimizer.zero_grad()
     assert rollbacks(path) == [(6, 0)]
+
+
+class Learner:
+    def __init__(self):
+        (self.model, self.optimizer), self.steps = regressor(), 0
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.steps = state["steps"]
+
+
+def test_a_scripts_own_object_goes_back_to_before_its_moments_existed(path):
+    learner = Learner()
+    with pillion.Run(path, plugins=[Rollback(), FiniteCheck(patience=1)]) as run:
+        run.track(learner=learner)
+        for step in run.steps(6):
+            run.log(loss=backward(learner.model, NAN if step == 1 else 1))
+            learner.optimizer.step()
+            learner.steps += 1
+    assert (rollbacks(path), learner.steps) == ([(2, 0)], 6)
+
+
+def test_batch_statistics_ruined_by_a_skipped_batch_go_back_under_a_scaler(path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+    model[0].requires_grad_(False)
+    optimizer, scaler = torch.optim.Adam(model[1:].parameters(), fused=True), torch.amp.GradScaler("cpu", 64)
+    with pillion.Run(path, plugins=[Rollback(every=4), ema := EMA()]) as run:
+        run.track(model=pillion.trainable(model), optimizer=optimizer, scaler=scaler)
+        for step in run.steps(12):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 4) * (NAN if step == 6 else 1)).square().mean()
+            scaler.scale(loss).backward()
+            if run.check(loss):
+                scaler.step(optimizer)
+            scaler.update()
+    assert (rollbacks(path), ema.updates, scaler.get_scale()) == ([(7, 4)], 9, 64)
+    assert pillion.open(path).load("ema").keys() == pillion.open(path).load("model").keys()

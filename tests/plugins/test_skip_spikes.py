@@ -25,6 +25,14 @@ def test_a_fixed_bound_holds_in_any_norm(path, norm, expected):
     assert skipped(path, [[3.0, 3.0], [4.0, -4.0], [1.0, 1.0]], threshold=5.5, norm=norm) == expected
 
 
+@pytest.mark.parametrize(("dtype", "value"), [(torch.float32, 1e30), (torch.float16, 60000.0)])
+def test_the_norm_of_finite_values_is_finite(dtype, value):
+    gradients = [torch.full((size,), value, dtype=dtype) for size in (4, 40_000)] + [
+        torch.tensor([1, INF], dtype=dtype)
+    ]
+    assert norms.norms(gradients, 2).tolist() == pytest.approx([2 * value, 200 * value, INF])
+
+
 def test_before_start_after_only_what_is_not_finite_is_skipped(path):
     assert skipped(path, [9.0, NAN, 9.0, 9.0], threshold=1, start_after=3) == [2, 4]
 

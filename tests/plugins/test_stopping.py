@@ -24,10 +24,10 @@ def test_a_target_ends_the_run_for_good_and_nan_does_not_reach_it(path):
     assert pillion.open(path).status == "finished"
 
 
-def test_the_gradient_norm_needs_no_logging_and_can_fail_the_run(path):
+def test_the_gradient_norm_counts_once_a_step_whether_logged_or_not_and_can_fail_the_run(path):
     plugin = StopIf(metric="grad/norm", above=1e3, times=3, fail=True)
     with pytest.raises(pillion.Diverged, match=r"(?s)above 1000 3 times in a row.*--step 5"):
-        train(path, [plugin], 20, {2: 1e6, 5: 1e6, 6: NAN, 7: 1e6})
+        train(path, [plugin, pillion.Norms(every=2)], 20, {2: 1e6, 5: 1e6, 6: NAN, 7: 1e6})
 
 
 @pytest.mark.parametrize(

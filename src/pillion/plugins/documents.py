@@ -23,6 +23,9 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# What copying from a web page or a chat leaves, and tabs, which YAML forbids in an indent.
+_FENCE = re.compile(r"^```[a-z]*[ \t]*$", re.MULTILINE)
+_LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:=,-]) *\xa0[ \xa0]*|\xa0(?=[=:\n])", re.MULTILINE)
 _JSON_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _JSON_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[\]}}])")
@@ -53,7 +56,8 @@ def _text(data: bytes) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = data.decode("cp1252")  # what Windows calls ANSI
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " ").expandtabs(4), _FENCE.sub("", text))
 
 
 def _require_modest(document: Any) -> None:

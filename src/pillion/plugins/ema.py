@@ -81,6 +81,9 @@ class EMA(Plugin):
         self._has_begun = self._is_following = True
         self._average.begin(run.tracked[self.of], run.optimizers(self.of))
 
+    def on_step_start(self, run: RunView) -> None:
+        self._was_applied = False
+
     def on_update(self, run: RunView, check: Check, optimizer: str) -> None:
         """An optimizer can step several times in one step of the run."""
         self._require_live()

@@ -35,7 +35,7 @@ class Evaluate(Plugin):
 
     def on_boundary(self, run: RunView) -> None:
         if self._schedule.due(run) and run.step != self._last:  # an epoch's last step and its end can both be due
-            self._last = run.step
+            self._last = run.step if run.batch else None
             with run.undisturbed():
                 result = self.fn()
             self._schedule.restart()  # or an evaluation that outlasts its interval would leave no time to train

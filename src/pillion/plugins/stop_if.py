@@ -22,7 +22,7 @@ class StopIf(Watcher):
     takes_logged: ClassVar[bool] = True
 
     metric: Name
-    """Where nothing logs "grad/norm", it is measured here."""
+    """Unless the script logs "grad/norm", that is measured here at each step."""
     above: FiniteFloat | None = None
     """NaN counts as above."""
     below: FiniteFloat | None = None
@@ -41,6 +41,7 @@ class StopIf(Watcher):
         super().on_start(run)
         self._streak = self._since = 0
         self._norm: float | None = None
+        self._measured_at: int | None = None
 
     def on_value(self, run: RunView, value: float) -> None:
         is_above = self.above is not None and not value <= self.above
@@ -67,11 +68,13 @@ class StopIf(Watcher):
     def on_metrics(self, run: RunView, metrics: Numbers) -> None:
         if self.metric in metrics:
             self._norm = None
+            if run.stamp == self._measured_at:  # Norms logs it once more, after the step
+                return
         super().on_metrics(run, metrics)
 
     def on_step(self, run: RunView) -> None:
         if self._norm is not None:
-            norm, self._norm, self._found = self._norm, None, True
+            norm, self._norm, self._found, self._measured_at = self._norm, None, True, run.step
             self.on_value(run, norm)
 
     def is_alarmed(self, run: RunView) -> bool:

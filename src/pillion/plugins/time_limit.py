@@ -12,6 +12,8 @@ from pillion.store.checkpoint import SavedCheckpoint
 
 _SLOW_DISK = 100e6
 """Bytes a second, assumed until a save has been timed."""
+_TO_EXIT = 30.0
+"""Seconds for sinks, the requeue and the process's end; at most a tenth of the limit."""
 _STATE_PER_WEIGHT = 4
 """The weights, Adam's two moments and an average."""
 
@@ -31,7 +33,7 @@ class TimeLimit(Plugin):
 
     def on_start(self, run: RunView) -> None:
         self._began, self._asked = time.monotonic(), False
-        self._first_step: int | None = None
+        self._start: tuple[int, int] | None = None
         self._last_boundary: float | None = None
         self._longest_step = self._longest_save = self._guessed_save = 0.0
         self._allowed = math.inf
@@ -42,7 +44,7 @@ class TimeLimit(Plugin):
                 run.warn(f'TimeLimit(after="slurm") sets no limit: {error}. Give a duration instead.')
 
     def on_loop(self, run: RunView) -> None:
-        self._first_step = run.step if self._first_step is None else self._first_step
+        self._start = self._start or (run.step, run.epoch)
         size = sum(array.nbytes for array in run.weights().values())
         self._guessed_save = min(_STATE_PER_WEIGHT * size / _SLOW_DISK, self._allowed / 4)
 
@@ -52,13 +54,14 @@ class TimeLimit(Plugin):
         self._longest_save = max(self._longest_save, took - self._longest_step, run.last_save.cost)
 
     def on_boundary(self, run: RunView) -> None:
-        if run.step == self._first_step or self._asked:
+        if (run.step, run.epoch) == self._start or self._asked:
             return  # each start takes a step, or requeueing could go on for ever; and that one may compile
         now = time.monotonic()
         self._longest_step = max(self._longest_step, now - (self._last_boundary or now))
         self._last_boundary = now
         # Time for one more step, for a save that is in flight and for the last one, and half as much again.
         needed = 1.5 * (self._longest_step + 2 * (self._longest_save or self._guessed_save))
+        needed += min(_TO_EXIT, self._allowed / 10)
         if now + needed >= self._began + self._allowed and not run.ending:
             self._asked = True
             console.say(f"the time limit is near: {console.duration(now - self._began)} have passed")

@@ -32,7 +32,7 @@ class Watchdog(Plugin):
     def on_loop(self, run: RunView) -> None:
         self._progress = time.monotonic()
 
-    def on_step(self, run: RunView) -> None:
+    def on_boundary(self, run: RunView) -> None:
         self._progress = time.monotonic()
 
     def on_close(self, run: RunView) -> None:

@@ -67,7 +67,10 @@ class _Selection:
     def _mapping(self, saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, Any]:
         selected = live.copy()
         for key, item in live.items():
-            selected[key] = self._node(saved[key], item) if key in saved else KEEP
+            if key not in saved and self._holds_ruin(item):  # such as moments, at the anchor before the first update
+                del selected[key]
+            else:
+                selected[key] = self._node(saved[key], item) if key in saved else KEEP
         if "count" in saved and self._corrects_bias(live):
             selected["count"] = saved["count"]
         return selected
@@ -90,7 +93,12 @@ class _Selection:
         """Outside the parts that train, such as in a running total or a hand-made average, only what is ruined."""
         if not dtypes.is_inexact(array.spec.dtype) or array.framework.setting(array.path, array.value) is not None:
             return False
-        return self._trained or bool(dtypes.finiteness(survey.content(array), array.spec.dtype))
+        return self._trained or _is_ruined(array)
+
+    def _holds_ruin(self, live: Any) -> bool:
+        if isinstance(live, SavedArray):
+            return self._trained and _is_ruined(self._part.arrays[str(live.identity)])
+        return isinstance(live, dict) and any(map(self._holds_ruin, live.values()))
 
     def _as_if_saved(self, key: str) -> SavedArray:
         array = self._part.arrays[key]
@@ -99,3 +107,7 @@ class _Selection:
             out[...] = array.framework.to_numpy(array.value)
 
         return SavedArray(array.spec, array.framework.name, key, read_into)
+
+
+def _is_ruined(array: LiveArray) -> bool:
+    return dtypes.finiteness(survey.content(array), array.spec.dtype) != dtypes.Finiteness.FINITE

@@ -1,5 +1,6 @@
 """The norms of many tensors in one read of each, with one wait per device."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -7,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import careful_norm
 from pillion.frameworks.torch import tensors
 
 _WORTH_A_DOT = 1 << 14
 _DOT_TYPES = (torch.float32, torch.float64)
+_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 @torch.no_grad()
@@ -26,14 +27,25 @@ def norms(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:
             found[index] = torch.dot(flat, flat).item() ** 0.5
         elif array.numel():
             batches[array.device, array.dtype].append(index)
-    for (_, dtype), indices in batches.items():
+    for (device, dtype), indices in batches.items():
         batch = [
             dense[index] if dtype.is_floating_point or dtype.is_complex else dense[index].float() for index in indices
         ]
-        found[indices] = tensors.as_float64(torch.stack(torch._foreach_norm(batch, order)))
+        # Under a loss scale, a float16 result would overflow at every step. On the CPU, widening would copy.
+        wider = torch.float32 if dtype in _HALF_TYPES and device.type == "cuda" else None
+        found[indices] = tensors.as_float64(torch.stack(torch._foreach_norm(batch, order, dtype=wider)))
     for position in np.flatnonzero(np.isinf(found)):  # the squares of finite values can overflow
-        found[position] = careful_norm(tensors.to_numpy(dense[position]), order)
+        found[position] = _scaled_norm(dense[position], order)
     return found
+
+
+def _scaled_norm(array: torch.Tensor, order: float) -> float:
+    """On the array's device. One that does hold an infinity, as after a float16 overflow, is not copied."""
+    largest = float(tensors.as_float64(torch.linalg.vector_norm(array, math.inf)))
+    if math.isinf(largest):
+        return largest
+    scaled = array.to(torch.promote_types(array.dtype, torch.float32)) / largest
+    return largest * float(tensors.as_float64(torch.linalg.vector_norm(scaled, order)))
 
 
 def _flat(array: torch.Tensor) -> torch.Tensor:
