@@ -39,10 +39,7 @@ def allocated(action):
 def measure(folder, repeats):
     model, loss, times = gpt2(), torch.tensor(1.0), defaultdict(list)
     optimizer, gradients = Idle(model.parameters(), {}), [parameter.grad for parameter in model]
-    peers = {
-        "swa_utils, foreach": AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999)),
-        "swa_utils, avg_fn": AveragedModel(model, avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.999)),
-    }
+    peer = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))  # the faster of its two ways
     plugins = [pillion.FiniteCheck(), pillion.SkipSpikes(), ema := pillion.EMA()]
     with pillion.Run(folder, plugins=plugins, defaults=False) as run:
         run.track(model=model, optimizer=optimizer)
@@ -56,7 +53,7 @@ def measure(folder, repeats):
             "run.check": lambda: run.check(loss),
             "get_total_norm": lambda: nn.utils.get_total_norm(gradients),
             "pillion.EMA": step_with_ema,
-            **{name: lambda peer=peer: peer.update_parameters(model) for name, peer in peers.items()},
+            "swa_utils": lambda: peer.update_parameters(model),
         }
         next(steps)
         for _ in range(repeats + 2):
