@@ -13,6 +13,8 @@ for name in (
         "hypothesis",
         "torch",
         "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
         "torch.profiler._cupti_monitor",
         "jax",
         "optax",

@@ -45,6 +45,10 @@ class CorruptCheckpoint(PillionError):
     """A checkpoint has a wrong checksum or lacks a file."""
 
 
+class RankLost(PillionError):
+    """Another rank has failed, left or fallen silent."""
+
+
 class Diverged(PillionError):
     """Training has gone non-finite and does not recover."""
 

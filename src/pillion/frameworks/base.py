@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import StateMismatch
+from pillion.group import Channel
 from pillion.store import dtypes
 from pillion.store.dtypes import Bytes
 from pillion.store.staging import Pin
@@ -197,6 +198,11 @@ class Loader(Protocol):
         """End the pass, finished or not."""
 
 
+class Shard(NamedTuple):
+    offset: tuple[int, ...]
+    array: Any
+
+
 class Gradient(NamedTuple):
     name: str
     array: Any
@@ -280,6 +286,25 @@ class Framework(ABC):
         for array, target in zip(arrays, targets, strict=True):
             source = self.to_numpy(array)
             np.copyto(target.view(source.dtype).reshape(source.shape), source)
+
+    def channel(self) -> Channel | None:
+        """Set once the script has joined other processes."""
+        return None
+
+    def shards(self, array: Any, turn: int | None = None) -> list[Shard] | None:
+        """This rank's pieces of an array that spans processes, and None for any other array.
+
+        With `turn`, a piece that several ranks hold is listed by only one of them, which varies with the turn.
+        """
+        return None
+
+    def piece(self, gradient: Any, ranks: int) -> tuple[Any, float] | None:
+        """Where `norms` cannot span processes: this rank's piece, and one over the number of ranks that hold it."""
+        return None
+
+    def assemble(self, array: Any) -> Any:
+        """A small array that may span processes, whole on each. Every rank has to call it."""
+        return array
 
     def pin(self, arrays: Sequence[Any]) -> Pin | None:
         """How to page-lock staging memory, if these arrays are on a device that profits from it."""

@@ -38,13 +38,15 @@ def same(first: float, second: float) -> bool:
 
 
 class Auditor:
-    def __init__(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
+    def __init__(self) -> None:
         self._expected: dict[tuple[int, str], deque[float]] = collections.defaultdict(deque)
         self._waiting: deque[tuple[int, Values]] = deque()
         self._compared: set[int] = set()
         self._last_step = 0
         self._changed: list[str] = []
-        self.data_differs = False
+        self.data_differs = self.active = False
+
+    def load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
         for earlier in reversed([each for each in folder.attempts() if each < attempt]):
             for event in itertools.islice(_abandoned(folder, earlier, parent), MAX_EVENTS):
                 for name, value in event.values.items():

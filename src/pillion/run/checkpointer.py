@@ -1,6 +1,7 @@
 """Saves checkpoints in the background, one at a time, and prunes the old ones."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from pillion.errors import PillionError, StorageError
 from pillion.events import Saved
 from pillion.group import Group
 from pillion.plugins.view import SaveClock
+from pillion.run.attempt import Unrecorded
 from pillion.run.cursor import Cursor
 from pillion.state import snapshot
 from pillion.state.encode import Part
@@ -43,7 +45,7 @@ class Checkpointer:
         self,
         root: Path,
         attempt: int,
-        journal: Journal,
+        journal: Journal | Unrecorded,
         group: Group,
         policy: Callable[[Sequence[SavedCheckpoint]], retention.Retention],
         on_done: Callable[[Staged, SavedCheckpoint | Exception], None],
@@ -59,9 +61,9 @@ class Checkpointer:
         self._outcome: SavedCheckpoint | Exception | None = None
         self._known: dict[Path, SavedCheckpoint] = {}
 
-    def prepare(self, parts: Mapping[str, Part]) -> None:
-        if self._writer is None:
-            snapshot.prepare(parts, self._staging)
+    def prepare(self, parts: Mapping[str, Part]) -> int:
+        """Returns the bytes that this rank is expected to write."""
+        return snapshot.prepare(parts, self._staging, self._group.size) if self._writer is None else 0
 
     def stage(
         self,
@@ -71,6 +73,8 @@ class Checkpointer:
         parts: Callable[[], Mapping[str, Part]],
         metrics: dict[str, float],
         labels: dict[str, Any],
+        *,
+        alone: bool = False,
     ) -> Staged:
         """Waits for the save in flight, whose memory this one reuses."""
         self.wait()
@@ -88,7 +92,7 @@ class Checkpointer:
             labels=labels,
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
-        taken = snapshot.take(parts(), self._staging, self.health, self._group.rank)
+        taken = snapshot.take(parts(), self._staging, self.health, self._group, alone=alone)
         self.clock = SaveClock(time.monotonic(), max(time.monotonic() - began, self.clock.cost))
         return Staged(header, taken, self._journal.mark(), began, time.monotonic() - began)
 
@@ -123,14 +127,10 @@ class Checkpointer:
         began = time.monotonic()
         try:
             contents = staged.snapshot.contents(self._abandoned)
-            saved = commit.commit(self._root, staged.header, contents, self._group, lambda: self._sync(staged.mark))
+            sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._tidy, staged)
+            self._outcome = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
         except Exception as error:
             self._outcome = error
-        else:
-            self._outcome = self._known[saved.path] = saved
-            self._announce(staged, saved)
-            with contextlib.suppress(OSError, StorageError):  # what cannot be removed now is tried after the next save
-                self._prune(saved)
         # The writer competes with training for the processor and the disk; count a tenth of its time.
         waited = (time.monotonic() - began) * (0.1 if staged.snapshot.copied else 1)
         self.clock = SaveClock(self.clock.at, staged.blocked + waited)
@@ -141,15 +141,14 @@ class Checkpointer:
         self._journal.sync()
         return JournalRecord(event=mark.event, offset=mark.offset)
 
-    def _announce(self, staged: Staged, saved: SavedCheckpoint) -> None:
+    def _tidy(self, staged: Staged, saved: SavedCheckpoint) -> None:
+        self._known[saved.path] = saved
         size = sum(file["size"] for file in saved.manifest["files"].values())
         times = {"blocked": round(staged.blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
         self._journal.append(Saved(step=saved.step, checkpoint=saved.name, kind=saved.kind, size=size, **times))
-
-    def _prune(self, saved: SavedCheckpoint) -> None:
-        if self._group.rank == 0:
-            if saved.kind in ("resume", "final") and saved.healthy:
-                commit.point_latest(saved)
+        if saved.kind in ("resume", "final") and saved.healthy:
+            commit.point_latest(saved)
+        with contextlib.suppress(OSError, StorageError):  # what cannot be removed now is tried after the next save
             checkpoints = self._list()
             for each in retention.expendable(checkpoints, self._policy(checkpoints)):
                 commit.remove(each)

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pillion.errors import UsageError
+from pillion.group import Group, on_main
 from pillion.run import notebook, rehearsal
 from pillion.run.attempt import Options
 from pillion.run.cursor import Budget
 from pillion.run.lifecycle import Lifecycle
 from pillion.run.loops import Loops
+from pillion.run.ranks.keyvalue import find_group
 from pillion.run.tracked import Tracked
 from pillion.store.folder import RunFolder
 
@@ -24,13 +26,16 @@ class Keeper:
         self.is_open = False
         self._life: Lifecycle | None = None
         self._tracked = Tracked()
+        self._group: Group | None = None
         self._cell: int | None = None
         self._loop_cell: int | None = None
         self._stop_watching: Callable[[], None] = lambda: None
 
     def relocate(self, choose: Callable[[Options], Path]) -> None:
         if not self._rehearsing:
-            self.options.folder = RunFolder(choose(self.options))
+            group = find_group()
+            self._group = group if group.size > 1 else None  # the script may yet join other processes
+            self.options.folder = RunFolder(on_main(group, "folder", lambda: str(choose(self.options))))
 
     def start(self) -> None:
         if self.is_open and self._cell == notebook.cell():
@@ -81,6 +86,7 @@ class Keeper:
         return life.loops
 
     def _begin(self) -> None:
+        self.options.group, self._group = self._group or find_group(), None
         self._life = Lifecycle(self.options, self._tracked)
         self.options.resume = "auto"
         self._life.start()

@@ -6,7 +6,7 @@ import sys
 from typing import Any, NoReturn
 
 from pillion import console
-from pillion.errors import Diverged, Paused, PillionError, StateMismatch, Untrackable, UsageError
+from pillion.errors import Diverged, Paused, PillionError, RankLost, StateMismatch, Untrackable, UsageError
 from pillion.events import End, Status
 from pillion.frameworks import registry
 from pillion.run import notebook
@@ -16,7 +16,7 @@ from pillion.run.phases import Phases
 from pillion.run.session import Session
 from pillion.run.signals import Signals
 from pillion.run.tracked import Tracked
-from pillion.state import config, masking
+from pillion.state import masking
 
 PAUSED_WITHOUT_SIGNAL = 75
 """EX_TEMPFAIL: try again later."""
@@ -40,12 +40,13 @@ class Lifecycle:
                 self.phases.on_decided = self._announce  # whether it goes on depends on the budgets to come
             else:
                 self._announce(trains=True)
-            for message in session.attempt.origin.warnings:
+            for message in session.attempt.origin.warnings if session.attempt.owner else ():
                 session.warn(message)
             for plugin in session.hooks.plugins:
                 plugin.on_start(session.view)
                 self._started.append(plugin)
-            session.attempt.begin(session.hooks.plugins, session.position, session.view.pause, session.warn_soon)
+            if owner := session.attempt.owner:
+                owner.begin(session.position, session.view.pause, session.warn_soon)
             if not notebook.shell():  # between cells, a kernel's signals are its own
                 self.signals.install()
         except BaseException as error:
@@ -56,7 +57,7 @@ class Lifecycle:
         """`error` is what the script is being left with, which the caller passes on."""
         if self.session.closed or not self.session.is_own_process():
             return
-        if self.signals.received and error and any(each.killed_worker(error) for each in registry.active()):
+        if self.signals.received and error and _follows_from_a_signal(error):
             self.leave_paused()
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
             try:
@@ -81,7 +82,8 @@ class Lifecycle:
             self._end("paused", f"signal {number}" if number else "asked to")
             last = self.phases.saver.checkpointer.newest_resume_step()
             where = "before its first checkpoint" if last is None else f"at step {last}"
-            console.say(f"paused {self._name()} {where}. Run the same command again to go on.")
+            if self.session.attempt.owner:
+                console.say(f"paused {self._name()} {where}. Run the same command again to go on.")
             self.signals.call_earlier()
         if notebook.shell():
             raise KeyboardInterrupt("The run is paused. Run the cell again to go on.")
@@ -89,6 +91,7 @@ class Lifecycle:
 
     def _on_signal(self) -> None:
         self.session.ask(pause=True)
+        self.session.group.hurry()
         for companion in self.session.tracked.companions():
             companion.expect_worker_deaths()
 
@@ -121,6 +124,7 @@ class Lifecycle:
 
     def _fail(self, error: BaseException) -> None:
         session = self.session
+        session.group.hurry()
         with self.signals.held():
             self.phases.retract()
             with contextlib.suppress(Exception):
@@ -142,8 +146,10 @@ class Lifecycle:
         hurry = self.signals.insisted
 
         def close_attempt() -> None:
+            if attempt.owner is None:
+                return
             if status is None and not saver.checkpointer.serial:
-                attempt.withdraw()
+                attempt.owner.withdraw()
                 return
             if epilogue and "checkpoint" in epilogue:
                 mark = session.journal.mark()
@@ -152,10 +158,10 @@ class Lifecycle:
                 epilogue.update(event=mark.event, offset=mark.offset)
             latest = attempt.origin.latest
             step = latest.checkpoint.step if latest and session.retracing else session.cursor.step
-            attempt.close(End(step=step, status=self.status, reason=reason, epilogue=epilogue), hurry=hurry)
+            attempt.owner.close(End(step=step, status=self.status, reason=reason, epilogue=epilogue), hurry=hurry)
 
         steps = [
-            attempt.stop_pulsing,
+            attempt.owner.stop_pulsing if attempt.owner else lambda: None,
             lambda: saver.checkpointer.close(abandon=hurry),
             session.close_data,
             *(lambda plugin=plugin: plugin.on_close(session.view) for plugin in self._started),
@@ -163,6 +169,8 @@ class Lifecycle:
             lambda: saver.deliver(to_plugins=False),
             lambda: session.report(session.auditor.conclude()),
             close_attempt,
+            self.phases.decisions.close,
+            lambda: session.group.leave(f"{self.status}: {reason}" if reason else self.status),
             self.signals.uninstall,
             session.give_warnings,
         ]
@@ -176,23 +184,25 @@ class Lifecycle:
             self.close(None if notebook.shell() else getattr(sys, "last_value", None))
 
     def _announce(self, trains: bool) -> None:
-        if self._announced:
+        owner, latest = self.session.attempt.owner, self.session.attempt.origin.latest
+        if self._announced or owner is None:
             return
         self._announced = True
-        attempt = self.session.attempt
-        latest, previous = attempt.origin.latest, attempt.previous
-        notes = [f"{key}: {config.show(old)} -> {config.show(new)}" for key, old, new in attempt.changes[:4]]
-        if previous and previous.code != attempt.environment.code:
-            notes.append("the code has changed since")
+        changed = owner.previous and owner.previous.code != owner.environment.code
+        notes = [*owner.notes, *(["the code has changed since"] if changed else [])]
         if latest is None:
-            line = f"new run in {self._name()}" + (", which had no resume point yet" if previous else "")
-            notes += [f"the old one is now {attempt.moved_to}"] if attempt.moved_to else []
+            line = f"new run in {self._name()}" + (", which had no resume point yet" if owner.previous else "")
         elif trains:
             line = f"resumed {self._name()} at step {latest.checkpoint.step}"
         else:
             line = f"{self._name()} has already finished, at step {latest.checkpoint.step}"
-            notes += [] if previous and previous.code != attempt.environment.code else ["same code"]
+            notes += [] if changed else ["same code"]
         console.say(line + (f" ({'; '.join(notes)})" if notes else ""))
 
     def _name(self) -> str:
         return self.session.options.folder.shown
+
+
+def _follows_from_a_signal(error: BaseException) -> bool:
+    """The signal that this process got has also ended a loader worker, or another rank."""
+    return isinstance(error, RankLost) or any(each.killed_worker(error) for each in registry.active())

@@ -1,7 +1,6 @@
 """The three loops, and the boundary between their steps."""
 
 import itertools
-import math
 import time
 import weakref
 from collections.abc import Generator
@@ -12,7 +11,7 @@ from pillion.errors import UsageError
 from pillion.events import Epoch
 from pillion.run.cursor import Budget
 from pillion.run.phases import Phases
-from pillion.run.session import Session
+from pillion.run.session import Requests, Session
 
 _END = object()
 
@@ -21,6 +20,7 @@ class Loops:
     def __init__(self, session: Session, phases: Phases) -> None:
         self._session, self._phases = session, phases
         self._saver, self._resume, self._vigil = phases.saver, phases.resume, phases.vigil
+        self._decisions = phases.decisions
         self._retraced = 0
         """Passes of this epoch that were complete before the interruption, and that the script has come by again."""
         self._held: list[weakref.ref[Generator[Any, None, None]]] = []
@@ -47,23 +47,19 @@ class Loops:
         session.previous = cursor.step, cursor.epoch
         if cursor.step >= self._vigil.review_at:
             self._vigil.review()
-        if session.requests.any or self._saver.retry_at < math.inf:
-            self._act(budget)
+        if requests := self._decisions.at_boundary(budget):
+            self._act(requests, budget)
         return not cursor.is_spent(budget)
 
-    def _act(self, budget: Budget) -> None:
-        session, requests = self._session, self._session.requests
-        requests.any = False
-        session.give_warnings()
-        self._saver.deliver()
-        if requests.ending and session.cursor.ending != "stop":
-            session.cursor.ending, requests.ending = requests.ending, None
-        if session.cursor.is_spent(budget):
+    def _act(self, requests: Requests, budget: Budget) -> None:
+        cursor = self._session.cursor
+        if requests.ending and cursor.ending != "stop":
+            cursor.ending = requests.ending
+        if cursor.is_spent(budget):
             return  # the end of the loop saves, and then pauses
         if requests.pause:
             self._phases.pause()
-        if requests.save or time.monotonic() >= self._saver.retry_at:
-            requests.save = False
+        if requests.save:
             self._saver.save()
 
     def steps(self, budget: Budget) -> Generator[int, None, None]:

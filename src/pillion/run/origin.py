@@ -1,10 +1,12 @@
 """Decides where an attempt starts from: the newest resume point that verifies, and its place in the journal."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pillion.errors import CorruptCheckpoint, listing
 from pillion.events import End, Saved
+from pillion.group import Group, on_main, together
 from pillion.run.cursor import Cursor
 from pillion.state import restore
 from pillion.state.decode import decode_part
@@ -17,12 +19,14 @@ from pillion.store.folder import RunFolder
 class ResumePoint:
     """A verified checkpoint, with pillion's own state read from it."""
 
-    def __init__(self, checkpoint: SavedCheckpoint, rank: int) -> None:
-        checkpoint.verify()
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: SavedCheckpoint, group: Group) -> None:
+        checkpoint.verify_together(group)
+        self.checkpoint, rank = checkpoint, group.rank
         with ArrayReader(checkpoint, rank) as reader:
             saved = decode_part(checkpoint.part(OWN_PART, rank), reader)
             self.own: dict[str, Any] = restore.build({key: each for key, each in saved.items() if key not in _LIVE})
+        if rank >= checkpoint.manifest["world_size"]:  # a new rank would otherwise draw the same numbers as rank 0
+            self.own["generators"] = {}
 
     def cursor(self) -> Cursor:
         return Cursor.from_dict(self.own["cursor"])
@@ -42,14 +46,15 @@ class Origin:
     warnings: list[str] = field(default_factory=list)
 
 
-def find(folder: RunFolder, rank: int = 0) -> Origin:
+def find(folder: RunFolder, group: Group) -> Origin:
     origin = Origin()
     damaged, ruined = {}, []
-    for path in reversed(checkpoint_paths(folder.checkpoints)):
+    names = on_main(group, "list", lambda: [path.name for path in checkpoint_paths(folder.checkpoints)])
+    for path in [folder.checkpoints / name for name in reversed(names)]:
         try:
-            checkpoint = SavedCheckpoint(path)
+            checkpoint = _read(path, group)
             if checkpoint.kind == "resume" and checkpoint.healthy:
-                origin.latest = ResumePoint(checkpoint, rank)
+                origin.latest = ResumePoint(checkpoint, group)
                 break
             ruined += [checkpoint] if checkpoint.kind == "resume" else []
         except CorruptCheckpoint as error:
@@ -61,16 +66,27 @@ def find(folder: RunFolder, rank: int = 0) -> Origin:
         )
     start = f"resumes from step {origin.latest.checkpoint.step}" if origin.latest else "starts from its beginning"
     for path, damage in damaged.items():
-        moved = commit.set_aside(path) if rank == 0 else path
+        moved = commit.set_aside(path) if group.rank == 0 else path
         origin.warnings.append(f"{damage} The checkpoint was set aside as {moved.name}, and the run {start}.")
     if ruined:
-        names = listing(ruined[0].manifest["nonfinite"], 4)
-        origin.warnings.append(f"By step {ruined[0].step}, {names} had turned non-finite, so the run {start}.")
+        arrays = listing(ruined[0].manifest["nonfinite"], 4)
+        origin.warnings.append(f"By step {ruined[0].step}, {arrays} had turned non-finite, so the run {start}.")
     elif origin.latest is None and (lost := _last_saved(folder)):
         origin.warnings.append(f"{folder.checkpoints / lost} was saved and is gone, so the run {start}.")
-    _find_earlier_phases(folder, origin, rank)
-    _find_parent(folder, origin)
+    if origin.latest and (before := origin.latest.checkpoint.manifest["world_size"]) != group.size:
+        origin.warnings.append(
+            f"The run was saved on {before} ranks and resumes on {group.size}. The weights and moments are the same, "
+            "but the data order and the random numbers are not exact from here on."
+        )
+    _find_earlier_phases(folder, origin, names, group)
+    origin.parent, origin.epilogue = on_main(group, "parent", lambda: _find_parent(folder, origin.latest))
     return origin
+
+
+def _read(path: Path, group: Group) -> SavedCheckpoint:
+    found: list[SavedCheckpoint] = []
+    together(group, "manifest", lambda: found.append(SavedCheckpoint(path)), lambda _: None)
+    return found[0]
 
 
 def _last_saved(folder: RunFolder) -> str | None:
@@ -81,13 +97,12 @@ def _last_saved(folder: RunFolder) -> str | None:
     return None
 
 
-def _find_earlier_phases(folder: RunFolder, origin: Origin, rank: int) -> None:
-    known = {path.name: path for path in checkpoint_paths(folder.checkpoints)}
+def _find_earlier_phases(folder: RunFolder, origin: Origin, known: list[str], group: Group) -> None:
     for index, phase in enumerate(origin.latest.cursor().phases[:-1] if origin.latest else []):
         try:
             if phase.checkpoint not in known:
                 raise CorruptCheckpoint(f"{folder.checkpoints / str(phase.checkpoint)} is missing.")
-            origin.earlier[index] = ResumePoint(SavedCheckpoint(known[phase.checkpoint]), rank)
+            origin.earlier[index] = ResumePoint(_read(folder.checkpoints / str(phase.checkpoint), group), group)
         except CorruptCheckpoint as error:
             origin.warnings.append(
                 f"{error} It ended {phase.budget}, so the code after that loop sees other state than it first did. "
@@ -95,20 +110,21 @@ def _find_earlier_phases(folder: RunFolder, origin: Origin, rank: int) -> None:
             )
 
 
-def _find_parent(folder: RunFolder, origin: Origin) -> None:
-    """The checkpoint's place in the journal or, if the script ran to its end from there, that end."""
-    manifest = origin.latest.checkpoint.manifest if origin.latest else None
-    name = origin.latest.checkpoint.name if origin.latest else None
-    if manifest:
-        origin.parent = {"checkpoint": name, "attempt": manifest["attempt"], **manifest["journal"]}
+def _find_parent(folder: RunFolder, latest: ResumePoint | None) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """The checkpoint's place in the journal or, if the script ran to its end from there, that end and its epilogue."""
+    manifest, name = (latest.checkpoint.manifest, latest.checkpoint.name) if latest else (None, None)
+    parent = {"checkpoint": name, "attempt": manifest["attempt"], **manifest["journal"]} if manifest else None
     for attempt in reversed(folder.attempts()):
         if manifest and attempt < manifest["attempt"]:
             break
         last = next(lineage.read_backwards(folder.journal(attempt)), None)
-        if isinstance(last, End) and last.epilogue:
-            origin.epilogue = {"once": last.epilogue.get("once", [])}
-            if "offset" in last.epilogue and last.epilogue.get("checkpoint") == name:
-                origin.epilogue = last.epilogue
-                place = {key: last.epilogue[key] for key in ("event", "offset")}
-                origin.parent = {"checkpoint": name, "attempt": attempt, **place}
-            break
+        if isinstance(last, End) and (epilogue := last.epilogue):
+            if "offset" not in epilogue or epilogue.get("checkpoint") != name:
+                return parent, {"once": epilogue.get("once", [])}
+            return {
+                "checkpoint": name,
+                "attempt": attempt,
+                "event": epilogue["event"],
+                "offset": epilogue["offset"],
+            }, epilogue
+    return parent, {}

@@ -9,6 +9,7 @@ from pillion import console
 from pillion.errors import UsageError, listing
 from pillion.run.checkpointer import Staged
 from pillion.run.cursor import Budget
+from pillion.run.decisions import Decisions
 from pillion.run.resume import Resume
 from pillion.run.saving import Saver
 from pillion.run.session import Session
@@ -33,6 +34,7 @@ class Phases:
         self.saver = session.view.saver = Saver(session)
         self.resume = Resume(session)
         self.vigil = Vigil(session, self.saver)
+        self.decisions = Decisions(session, self.saver)
         self.active: Budget | None = None
         self.entered: list[Budget] = []
         self.departure: Departure | None = None
@@ -161,7 +163,7 @@ class Phases:
                 if cursor.phases[-1].budget.loop == "epochs" and cursor.in_epoch:
                     cursor.end_epoch()
                 session.close_data()
-                departure.staged = self.saver.stage("final")
+                departure.staged = self.saver.stage("final", alone=True)  # an exception may have hit this rank only
         except Exception as error:
             departure.error = departure.error or error
 
@@ -192,7 +194,7 @@ class Phases:
         session.give_warnings()
         self.saver.deliver()
         self.vigil.require_change()
-        if session.cursor.ending == "stop":
+        if session.cursor.ending == "stop" and session.group.rank == 0:
             console.say(f"stopped early at step {session.cursor.step}: {session.requests.reason}")
 
 

@@ -16,6 +16,7 @@ from pillion.run import naming
 from pillion.run.attempt import Options, ResumeMode, resume_mode
 from pillion.run.cursor import Budget
 from pillion.run.keeper import Keeper
+from pillion.run.ranks import collectives
 from pillion.state import config as configs
 from pillion.store.folder import RunFolder
 
@@ -50,7 +51,7 @@ class Run:
     def new(cls, root: str | os.PathLike[str], **options: Any) -> Self:
         """A run in the next free `root/run-0001`. A requeued SLURM job or restarted torchrun finds its own again."""
         run = cls(root, **options)
-        run._keeper.relocate(lambda given: naming.next_folder(Path(root).expanduser(), given.launch))
+        run._keeper.relocate(lambda given: naming.next_folder(RunFolder(root).path, given.launch))
         return run
 
     @classmethod
@@ -188,6 +189,10 @@ class Run:
         if not life.session.closed:
             life.phases.settle()
             life.session.score(merged)
+
+    def mean(self, value: Any) -> float:
+        """The mean of a number over all ranks, each of which calls this."""
+        return collectives.mean(self._keeper.reopened().session.group, value, "The value given to run.mean")
 
     def once(self, name: str) -> bool:
         """True the first time in the run's life. Inside a step, it is how a resumed run changes its own state."""

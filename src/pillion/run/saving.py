@@ -7,9 +7,11 @@ from collections import deque
 from typing import Any
 
 from pillion import console
-from pillion.errors import PillionError, StorageError, Untrackable
+from pillion.errors import PillionError, RankLost, StorageError, Untrackable
 from pillion.frameworks import generators
+from pillion.group import gather
 from pillion.run.checkpointer import Checkpointer, Staged
+from pillion.run.ranks.keyvalue import HURRIED_TIMEOUT, KeyValueGroup
 from pillion.run.session import Session
 from pillion.state.encode import Part, encode
 from pillion.state.snapshot import OWN_PART
@@ -38,12 +40,14 @@ class Saver:
         self._backoff = 0.0
         self._results: deque[tuple[Staged, SavedCheckpoint | Exception]] = deque()
 
-    def stage(self, kind: Kind, labels: dict[str, Any] | None = None) -> Staged:
+    def stage(self, kind: Kind, labels: dict[str, Any] | None = None, *, alone: bool = False) -> Staged:
         session = self._session
         step, scores = session.scores
         scores = scores if step == session.stamp else {}
         labels = (labels or {}) | session.hooks.labels(session.view, kind)
-        return self.checkpointer.stage(kind, session.cursor, session.stamp, lambda: self._parts(kind), scores, labels)
+        return self.checkpointer.stage(
+            kind, session.cursor, session.stamp, lambda: self._parts(kind), scores, labels, alone=alone
+        )
 
     def save(self, kind: Kind = "resume", labels: dict[str, Any] | None = None) -> None:
         """Returns as soon as the state is copied."""
@@ -58,6 +62,8 @@ class Saver:
         if isinstance(outcome, Exception):
             self._results.pop()
             self.deliver()
+            if isinstance(outcome, RankLost):
+                raise outcome
             raise StorageError(f"{_explain(outcome)} The earlier checkpoints are intact.") from outcome
         self.last, self.retry_at = staged.name, math.inf
         if staged.header["kind"] == "resume":
@@ -65,16 +71,25 @@ class Saver:
 
     def save_crash(self) -> None:
         """Best effort: the error that ended the run is the one that the user needs to see."""
+        group = self._session.group
         with contextlib.suppress(Exception):
+            if isinstance(group, KeyValueGroup):  # it takes all ranks, and the error may have hit only this one
+                with group.limited(HURRIED_TIMEOUT):
+                    self.checkpointer.serial = max(gather(group, "crash", self.checkpointer.serial))
+                    self._session.cursor.step = group.broadcast("crash", self._session.cursor.step)
             self.save("crash")
             if isinstance(outcome := self.checkpointer.wait(), Exception):
                 self._results.pop()
                 console.say(f"no crash checkpoint: {_explain(outcome)}")
 
-    def deliver(self, *, to_plugins: bool = True) -> None:
+    def is_troubled(self) -> bool:
+        """Whether a save has failed or found ruined weights, which all ranks have to act on together."""
+        return any(isinstance(outcome, Exception) or not outcome.healthy for _, outcome in list(self._results))
+
+    def deliver(self, *, to_plugins: bool = True, trouble: bool = True) -> None:
         """Act on the saves that have ended since the last call."""
         session = self._session
-        while self._results:
+        while self._results and (trouble or not self.is_troubled()):
             staged, outcome = self._results.popleft()
             if isinstance(outcome, SavedCheckpoint):
                 self._backoff = 0.0

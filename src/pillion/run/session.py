@@ -3,39 +3,57 @@
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pillion import console, errors
 from pillion.data.hidden import Carried
 from pillion.data.passes import Pass
 from pillion.events import Audit, Notice, Position, Skip
-from pillion.group import Group, Solo
 from pillion.run.attempt import Attempt, Options
 from pillion.run.audit import Auditor
 from pillion.run.checks import Measured, PendingUpdate
 from pillion.run.cursor import Cursor, Ending
 from pillion.run.hooks import Hooks
 from pillion.run.metrics import Window
+from pillion.run.ranks import collectives
 from pillion.run.tracked import Tracked
 from pillion.run.view import PluginView
 
 
+@dataclass
 class Requests:
     """Honoured at the next boundary. `any` is the one flag that an ordinary step has to look at."""
 
-    def __init__(self) -> None:
+    any: bool = False
+    save: bool = False
+    pause: bool = False
+    ending: Ending | None = None
+    reason: str | None = None
+    proposals: dict[str, Any] = field(default_factory=dict)
+    """What plugins want all ranks to agree on."""
+    troubled: bool = False
+
+    def take(self) -> "Requests":
+        """A pause stays asked for, since it ends the attempt."""
         self.any = False
-        self.save = False
-        self.pause = False
-        self.ending: Ending | None = None
-        self.reason: str | None = None
+        taken = replace(self)
+        self.save, self.ending, self.proposals = False, None, {}
+        return taken
+
+    def add(self, other: "Requests") -> None:
+        self.save, self.pause = self.save or other.save, self.pause or other.pause
+        self.troubled |= other.troubled
+        self.proposals = other.proposals | self.proposals
+        if other.ending and self.ending != "stop":
+            self.ending, self.reason = other.ending, other.reason or self.reason
 
 
 class Session:
     def __init__(self, options: Options, tracked: Tracked) -> None:
         self.options, self.tracked = options, tracked
         self._pid = os.getpid()
-        self.group: Group = Solo()
+        self.group = tracked.group = options.group
         self.requests = Requests()
         self._notices: deque[str] = deque()
         self._measured: Measured = {}
@@ -45,9 +63,13 @@ class Session:
         self.hooks = Hooks(options.plugins)
         self.view = PluginView(self)
         self.window = Window(options.folder.path)
-        self.auditor = Auditor(
-            options.folder, self.attempt.number, origin.parent, self.attempt.environment.code, options.config
-        )
+        self.auditor = Auditor()
+        same_ranks = not origin.latest or origin.latest.checkpoint.manifest["world_size"] == self.group.size
+        if (owner := self.attempt.owner) and same_ranks:
+            self.auditor.load(
+                options.folder, self.attempt.number, origin.parent, owner.environment.code, options.config
+            )
+        self.agreed: dict[str, Any] = {}
 
         self.cursor = Cursor()
         self.previous = (0, 0)
@@ -82,13 +104,27 @@ class Session:
 
     def ask(self, *, save: bool = False, pause: bool = False, ending: Ending | None = None) -> None:
         requests = self.requests
-        requests.save |= save
-        requests.pause |= pause
+        if save:
+            requests.save = True
+        if pause:
+            requests.pause = True
         if ending and requests.ending != "stop":
             requests.ending = ending
         requests.any = True
 
+    def agree(self, name: str, proposal: Any) -> Any:
+        if self.group.size == 1:
+            return proposal
+        if name in self.agreed:
+            self.requests.proposals.pop(name, None)
+            return self.agreed.pop(name)
+        if proposal:
+            self.requests.proposals[name] = proposal
+        return None
+
     def score(self, metrics: Mapping[str, Any]) -> None:
+        if self.group.size > 1:
+            metrics = collectives.combine_scores(self.group, metrics)
         scores = self.window.add_scores(metrics)
         if not self.retracing and (
             scores := {name: each for name, each in scores.items() if name not in self.logged_before}
@@ -100,8 +136,10 @@ class Session:
 
     def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
         self._measured.clear()
-        update = PendingUpdate(self.tracked, loss, of, grad_norm, self._measured)
+        update = self._pending(loss, of, grad_norm)
         reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
+        if self.group.size > 1 and any(failed for (failed,) in self.group.exchange([bool(reasons)])):
+            reasons = reasons or ["a plugin on another rank refused it"]
         if reasons:
             for companion in self.tracked.companions():
                 companion.skip_update(of)
@@ -110,9 +148,14 @@ class Session:
                 self.journal.append(Skip(step=self.stamp, reason="; ".join(reasons)))
         return not reasons
 
+    def _pending(self, loss: Any, of: Any, grad_norm: Any, *, is_final: bool = False) -> PendingUpdate:
+        if self.group.size > 1:
+            return collectives.SharedUpdate(self.group, self.tracked, loss, of, grad_norm)
+        return PendingUpdate(self.tracked, loss, of, grad_norm, self._measured, is_final=is_final)
+
     def before_update(self, name: str, optimizer: Any) -> None:
         if self.training and not self.retracing:
-            update = PendingUpdate(self.tracked, None, optimizer, None, self._measured)
+            update = self._pending(None, optimizer, None, is_final=True)
             for hook in self.hooks.on_update:
                 hook(self.view, update, name)
 

@@ -10,6 +10,7 @@ from typing import Any
 from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import generators, registry
 from pillion.frameworks.base import Adapter, Companion, Path, dotted
+from pillion.group import Group, Solo
 from pillion.state import survey
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part
@@ -57,7 +58,7 @@ class Tracked:
         self.namespace = Namespace(self._assign)
         self.things: dict[str, Any] = vars(self.namespace)
         self.in_set_up = self.in_loop = False
-        self.rank = 0
+        self.group: Group = Solo()
         self.objects: dict[Path, tuple[Adapter, Any]] = {}
         """Modules, optimizers, generators and the like, as of the last `watch`."""
         self.signatures: dict[str, str] = {}
@@ -68,6 +69,10 @@ class Tracked:
         self._as_built: set[str] = set()
         self._plain_types: set[type] = set()
         self._companions: dict[str, Companion] = {}
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
 
     def companion(self, framework: str) -> Any:
         if framework not in self._companions:

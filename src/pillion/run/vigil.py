@@ -1,5 +1,6 @@
 """What is done once as training begins, and looked at again a few times while it is young."""
 
+from pillion.run import grace
 from pillion.run.saving import Saver
 from pillion.run.session import Session
 from pillion.state import survey
@@ -25,13 +26,17 @@ class Vigil:
         }
         self._first_step = session.cursor.step
         self.review_at = self._first_step + _REVIEWS[0]
-        session.attempt.environment.update(session.tracked.parameter_counts(parts))
+        if owner := session.attempt.owner:
+            owner.environment.update(session.tracked.parameter_counts(parts))
 
     def review(self) -> None:
         """Optimizer state appears with the first update, so only now is the size of a checkpoint known."""
         done = self._session.cursor.step - self._first_step
         self.review_at = next((self._first_step + steps for steps in _REVIEWS if steps > done), float("inf"))
-        self._checkpointer.prepare(self._session.tracked.encode())
+        size = self._checkpointer.prepare(self._session.tracked.encode())
+        is_first = done == _REVIEWS[0] and self._session.group.rank == 0
+        if is_first and (message := grace.shortfall(self._session.attempt.folder.checkpoints, size)):
+            self._session.tell_once(message, self._session.warn)
         if done >= _REVIEWS[-1]:
             self.require_change()
 

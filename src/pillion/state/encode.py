@@ -211,7 +211,7 @@ class _OpeningEncoder(_Encoder):
     def array(self, value: Any, framework: Framework, path: Path) -> Any:
         spec = _describe(value, framework, path)
         weight = dtypes.is_inexact(spec.dtype) and math.prod(spec.shape) > 1
-        if weight or self._bytes + spec.nbytes > _OPENING_BYTES:
+        if weight or framework.shards(value) is not None or self._bytes + spec.nbytes > _OPENING_BYTES:
             return _KEEP
         return self._inline(value, framework, spec)
 

@@ -15,8 +15,24 @@ def content(array: LiveArray) -> Bytes:
     return dtypes.as_bytes(array.framework.to_numpy(array.value))
 
 
+def _local_contents(array: LiveArray) -> Iterator[Bytes]:
+    """The bytes of the array, or of this rank's shards of it."""
+    shards = array.framework.shards(array.value)
+    for value in [array.value] if shards is None else [shard.array for shard in shards]:
+        yield dtypes.as_bytes(array.framework.to_numpy(value))
+
+
 def digest(array: LiveArray) -> int:
-    return xxhash.xxh3_64_intdigest(content(array).data)
+    found = xxhash.xxh3_64()
+    for data in _local_contents(array):
+        found.update(data.data)
+    return found.intdigest()
+
+
+def finiteness(array: LiveArray) -> Finiteness:
+    return max(
+        (dtypes.finiteness(data, array.spec.dtype) for data in _local_contents(array)), default=Finiteness.FINITE
+    )
 
 
 def digests(name: str, part: Part) -> dict[str, int]:
@@ -50,7 +66,7 @@ class Health:
     def note_initial(self, parts: Mapping[str, Part]) -> None:
         for name, array in watched(parts):
             if name not in self._initial:
-                self._initial[name] = dtypes.finiteness(content(array), array.spec.dtype)
+                self._initial[name] = finiteness(array)
 
     def limits(self, parts: Mapping[str, Part]) -> Iterator[tuple[str, LiveArray, Finiteness]]:
         """Each array to look at, with the worst that it may hold."""
@@ -62,7 +78,7 @@ class Health:
 
     def turned(self, parts: Mapping[str, Part]) -> list[str]:
         limits = self.limits(parts)
-        return [name for name, array, limit in limits if dtypes.finiteness(content(array), array.spec.dtype) > limit]
+        return [name for name, array, limit in limits if finiteness(array) > limit]
 
 
 def watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:

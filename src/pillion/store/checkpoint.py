@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
+from pillion.group import Group, together
 from pillion.store import dtypes, files, manifest, tensorfile
 from pillion.store.manifest import ArrayRecord, Kind, PartRecord
 
 _NAME = re.compile(r"step-[0-9]{8,}-([0-9]{4,9})-([0-9]{4,12})")
+_RANK = re.compile(r"\.rank([0-9]{1,9})\.")
 
 
 def checkpoint_name(step: int, attempt: int, serial: int) -> str:
@@ -58,13 +60,24 @@ class SavedCheckpoint:
                 + did_you_mean(str(name), self.parts)
             )
         record = self.manifest["parts"][name]
-        return record.get("ranks", {}).get(str(rank), record)
+        own = record.get("ranks", {}).get(str(rank))
+        return PartRecord(structure=own["structure"], arrays=record["arrays"] | own["arrays"]) if own else record
 
     def verify(self, part: str | None = None) -> None:
         """Compare the files of one part, or all files, with their checksums."""
         names = set(self.manifest["files"])
         if part is not None:
             names = {chunk["file"] for array in self.part(part)["arrays"].values() for chunk in array["chunks"]}
+        self._verify_files(names)
+
+    def verify_together(self, group: Group) -> None:
+        """Each rank checks a share of the files: where it can, those that it wrote and is about to read."""
+        writers = {name: int(match[1]) if (match := _RANK.search(name)) else 0 for name in self.manifest["files"]}
+        own = {name for name, writer in writers.items() if writer % group.size == group.rank}
+        together(group, "verify", lambda: self._verify_files(own), lambda _: None)
+        self._verified.update(writers)
+
+    def _verify_files(self, names: set[str]) -> None:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._verify_file, sorted(names - self._verified)))
 

@@ -3,15 +3,13 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from typing_extensions import TypedDict
-
-from pillion.group import Group
-from pillion.store import files, manifest, tensorfile
+from pillion.group import Group, together
+from pillion.store import files, manifest, receipts, tensorfile
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
 from pillion.store.manifest import FileRecord, Header, JournalRecord, Manifest, PartRecord
 from pillion.store.tensorfile import Tensor
@@ -28,7 +26,8 @@ class Contents:
     rank: int = 0
     parts: dict[str, PartRecord] = field(default_factory=dict)
     files: dict[str, list[Tensor]] = field(default_factory=dict)
-    nonfinite: list[str] = field(default_factory=list)
+    nonfinite: Callable[[], list[str]] = list
+    """Called while the files are being written."""
     _open: dict[str, tuple[str, int]] = field(default_factory=dict)
 
     def add(self, stem: str, tensor: Tensor) -> str:
@@ -51,55 +50,72 @@ class Contents:
         return name
 
 
-class Receipt(TypedDict):
-    """A rank's word that its files are durable."""
-
-    files: dict[str, FileRecord]
-    parts: dict[str, PartRecord]
-    nonfinite: list[str]
-
-
 def commit(
-    root: Path, header: Header, contents: Contents, group: Group, sync_journal: Callable[[], JournalRecord]
+    root: Path,
+    header: Header,
+    contents: Contents,
+    group: Group,
+    sync_journal: Callable[[], JournalRecord],
+    tidy: Callable[[SavedCheckpoint], None],
 ) -> SavedCheckpoint:
-    """Write into a temporary folder and rename it. A failure leaves nothing behind."""
+    """Each rank writes into one temporary folder, which rank 0 renames when it has every receipt.
+
+    A failure leaves nothing behind. Rank 0 calls `tidy` before the others hear of it, so that all see the same disk.
+    """
     final = root / checkpoint_name(header["step"], header["attempt"], header["serial"])
     temporary = root / (files.TEMPORARY + final.name)
-    with files.explained("write the checkpoint", final):
-        try:
+    committed: list[SavedCheckpoint] = []
+
+    def write() -> receipts.Receipt:
+        with files.explained("write the checkpoint", final):
             temporary.mkdir(exist_ok=True)
-            receipts = group.gather("receipt", _write_files(temporary, contents))
-            content = Manifest(
-                format=files.FORMAT,
-                features=[],
-                hash=manifest.HASH,
-                world_size=group.size,
-                **header,
-                journal=sync_journal(),
-                nonfinite=sorted({name for receipt in receipts for name in receipt["nonfinite"]}),
-                files={name: record for receipt in receipts for name, record in receipt["files"].items()},
-                parts={name: _merge([receipt["parts"][name] for receipt in receipts]) for name in contents.parts},
-            )
-            if group.rank == 0:
-                files.write_durably(temporary / manifest.NAME, manifest.seal(content))
-                files.sync_directory(temporary)
-                temporary.rename(final)
-                files.sync_directory(root)
-        except BaseException:
+            return _write_files(temporary, contents)
+
+    def seal(received: list[receipts.Receipt]) -> None:
+        with files.explained("write the checkpoint", final):
+            content = describe(header, received, sync_journal())
+            files.write_durably(temporary / manifest.NAME, manifest.seal(content))
+            files.sync_directory(temporary)
+            temporary.rename(final)
+            files.sync_directory(root)
+        committed.append(SavedCheckpoint(final, content))
+        tidy(committed[0])
+
+    try:
+        together(group, "commit", write, seal)
+    except BaseException:
+        if group.rank == 0:
             shutil.rmtree(temporary, ignore_errors=True)
-            raise
-    return SavedCheckpoint(final, content)
+        raise
+    return committed[0] if committed else SavedCheckpoint(final)
 
 
-def _write_files(folder: Path, contents: Contents) -> Receipt:
+def describe(header: Header, received: Sequence[receipts.Receipt], journal: JournalRecord) -> Manifest:
+    return Manifest(
+        format=files.FORMAT,
+        features=[],
+        hash=manifest.HASH,
+        world_size=len(received),
+        **header,
+        journal=journal,
+        nonfinite=sorted({name for receipt in received for name in receipt["nonfinite"]}),
+        files={name: record for receipt in received for name, record in receipt["files"].items()},
+        parts=receipts.merge(received),
+    )
+
+
+def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
     def write(name: str) -> FileRecord:
         size, checksum = tensorfile.write(folder / name, contents.files[name])
         return FileRecord(size=size, checksum=checksum)
 
     # Two at a time, so that one file is hashed while another waits for the disk.
     with _mapper() as apply:
-        written = dict(zip(contents.files, apply(write, contents.files), strict=True))
-    return Receipt(files=written, parts=contents.parts, nonfinite=contents.nonfinite)
+        writing = apply(write, contents.files)
+        nonfinite = contents.nonfinite()
+        return receipts.Receipt(
+            files=dict(zip(contents.files, writing, strict=True)), parts=contents.parts, nonfinite=nonfinite
+        )
 
 
 @contextlib.contextmanager
@@ -111,11 +127,6 @@ def _mapper() -> Iterator[Callable[..., Iterator[FileRecord]]]:
             yield map
         else:
             yield pool.map
-
-
-def _merge(versions: list[PartRecord]) -> PartRecord:
-    others = {str(rank): version for rank, version in enumerate(versions) if version != versions[0]}
-    return {**versions[0], "ranks": others} if others else versions[0]
 
 
 def point_latest(checkpoint: SavedCheckpoint) -> None:
@@ -149,5 +160,6 @@ def sweep(root: Path) -> None:
     """Remove what a killed attempt left half written or half deleted."""
     for path in root.glob(f"{files.TEMPORARY}step-*"):
         shutil.rmtree(path, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        (root / (files.TEMPORARY + LATEST)).unlink()
+    for name in (LATEST, "probe"):
+        with contextlib.suppress(OSError):
+            (root / (files.TEMPORARY + name)).unlink()

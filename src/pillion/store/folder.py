@@ -21,7 +21,7 @@ _HARMLESS = {LOCK, HEARTBEAT, files.TEMPORARY + _RECORD, ".DS_Store", "lost+foun
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.shown = os.fspath(path)
         """As the user wrote it, for messages."""
         self.checkpoints = self.path / "checkpoints"

@@ -21,6 +21,7 @@ FEATURES: frozenset[str] = frozenset()
 """Additions to the format that this reader knows. It refuses a manifest that lists another."""
 
 Kind = Literal["resume", "best", "final", "crash"]
+Layout = Literal["replicated", "sharded", "per_rank"]
 Count = Annotated[int, Ge(0)]
 
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
@@ -39,7 +40,7 @@ class ArrayRecord(TypedDict):
     dtype: str
     shape: list[Count]
     framework: str
-    layout: Literal["replicated", "sharded", "per_rank"]
+    layout: Layout
     chunks: list[Chunk]
     traits: NotRequired[dict[str, Any]]
     """What the framework needs beside the bytes, such as a random key's implementation."""
@@ -49,7 +50,7 @@ class PartRecord(TypedDict):
     structure: Any
     arrays: dict[str, ArrayRecord]
     ranks: NotRequired[dict[str, "PartRecord"]]
-    """The whole part again, for each rank whose structure differs from that of rank 0."""
+    """For each rank that differs from rank 0: its structure, and the arrays that are not described above."""
 
 
 class FileRecord(TypedDict):

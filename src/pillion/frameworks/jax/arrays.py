@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from numpy.typing import NDArray
 
 from pillion.errors import Untrackable
 from pillion.frameworks.base import ArraySpec, SavedArray
@@ -39,20 +40,27 @@ def describe(array: jax.Array) -> ArraySpec:
 
 
 def build(saved: SavedArray, like: Any) -> Any:
-    values, traits = saved.read(), saved.spec.traits
-    if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
-        return values  # with x64 off, JAX would narrow it without a word
+    shape, dtype, traits = saved.spec.shape, dtypes.numpy_dtype(saved.spec.dtype), saved.spec.traits
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        return saved.read()  # with x64 off, JAX would narrow it without a word
     sharding = _sharding(traits.get("sharding"), like)
-    if "key_impl" in traits:
-        array = jax.random.wrap_key_data(jnp.array(values), impl=traits["key_impl"])
-    elif traits.get("weak_type"):
+
+    def region(index: tuple[slice, ...] | None) -> NDArray[Any]:
+        spans = [span.indices(size) for span, size in zip(index or (), shape, strict=True)]
+        out = np.empty([stop - start for start, stop, _ in spans], dtype)
+        saved.read_into(out, tuple(start for start, _, _ in spans))
+        return out
+
+    if traits.get("weak_type"):
         # Only a Python scalar makes a weak array, and writing into one keeps it weak.
-        array = jnp.full(values.shape, np.zeros((), values.dtype).item()).at[...].set(values)
-    elif sharding is not None:
-        return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+        array = jnp.full(shape, np.zeros((), dtype).item()).at[...].set(saved.read())
+    elif sharding is None:
+        array = jnp.array(saved.read())  # a copy that JAX owns and can donate
     else:
-        array = jnp.array(values)  # a copy that JAX owns and can donate
-    return array if sharding is None else jax.device_put(array, sharding)
+        array = jax.make_array_from_callback(shape, sharding, region)
+    if "key_impl" in traits:
+        array = jax.random.wrap_key_data(array, impl=traits["key_impl"])
+    return array if sharding is None or array.sharding == sharding else jax.device_put(array, sharding)
 
 
 def _describe_sharding(sharding: Sharding) -> dict[str, Any]:
@@ -79,7 +87,7 @@ def _sharding(saved: dict[str, Any] | None, like: Any) -> Sharding | None:
     live = like.sharding if isinstance(like, jax.Array) and not like.is_deleted() and like.committed else None
     if saved is None:
         return live
-    devices = {device.id: device for device in jax.devices()}
+    devices = {device.id: device for device in (jax.devices() if "mesh" in saved else jax.local_devices())}
     if "mesh" not in saved:
         return live or (SingleDeviceSharding(devices[saved["device"]]) if saved.get("device") in devices else None)
     names, sizes, kinds = zip(*saved["mesh"]["axes"], strict=True) if saved["mesh"]["axes"] else ((), (), ())

@@ -9,9 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import MISSING, ArraySpec, Framework, Path, Pending, SavedArray, careful_norm, spread
+from pillion.frameworks.base import (
+    MISSING,
+    ArraySpec,
+    Framework,
+    Path,
+    Pending,
+    SavedArray,
+    Shard,
+    careful_norm,
+    spread,
+)
 from pillion.frameworks.jax import arrays
+from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
+from pillion.group import Channel
 from pillion.store.dtypes import Bytes
 
 
@@ -31,6 +43,15 @@ class Jax(Framework):
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return np.asarray(arrays.raw(array))
+
+    def channel(self) -> Channel | None:
+        return ClientChannel() if jax.distributed.is_initialized() else None
+
+    def shards(self, array: Any, turn: int | None = None) -> list[Shard] | None:
+        if array.is_fully_addressable or array.is_fully_replicated:
+            return None
+        own = [each for each in arrays.raw(array).addressable_shards if turn is None or each.replica_id == 0]
+        return [Shard(tuple(span.start or 0 for span in each.index), each.data) for each in own]
 
     def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
         return arrays.build(saved, like)
@@ -59,7 +80,8 @@ class Jax(Framework):
         except ValueError:  # they lie on different devices
             found = np.array([_norms([array], order)[0] for array in arrays], np.float64)
         for index in np.flatnonzero(np.isinf(found)).tolist():  # the squares of finite values can overflow
-            found[index] = careful_norm(self.to_numpy(arrays[index]), order)
+            if self.shards(arrays[index]) is None:
+                found[index] = careful_norm(self.to_numpy(arrays[index]), order)
         return found
 
     def setting(self, path: Path, array: Any) -> float | None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from pillion.frameworks.base import Companion, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import gradients, loader, modules, optimizers
+from pillion.frameworks.torch import distributed, gradients, loader, modules, optimizers
 
 
 class TorchCompanion(Companion):
@@ -59,6 +59,7 @@ class TorchCompanion(Companion):
             if isinstance(source, torch.Tensor):
                 found[prefix] = source
             else:
+                distributed.reshard(source)
                 inner = modules.named_parameters(source, remove_duplicate=False)
                 found.update((f"{prefix}.{name}", parameter) for name, parameter in inner.items())
         return found

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import MISSING, ArraySpec, Companion, Framework, Pending, SavedArray, Slot, spread
-from pillion.frameworks.torch import cuda, norms, tensors
+from pillion.frameworks.base import MISSING, ArraySpec, Companion, Framework, Pending, SavedArray, Shard, Slot, spread
+from pillion.frameworks.torch import cuda, distributed, norms, tensors
 from pillion.frameworks.torch.companion import TorchCompanion
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
 from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
 from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
+from pillion.group import Channel
 from pillion.store.dtypes import Bytes
 from pillion.store.staging import Pin
 
@@ -57,11 +58,34 @@ class Torch(Framework):
     def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
         tensors.copy_out(arrays, targets)
 
+    def channel(self) -> Channel | None:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return distributed.StoreChannel() if joined and torch.distributed.get_world_size() > 1 else None
+
+    def shards(self, array: Any, turn: int | None = None) -> list[Shard] | None:
+        if not distributed.is_dtensor(array):
+            return None
+        return distributed.own_shards(array) if turn is None else distributed.shards_to_write(array, turn)
+
+    def piece(self, gradient: Any, ranks: int) -> tuple[Any, float] | None:
+        if not distributed.is_dtensor(gradient):
+            return None
+        return distributed.local(gradient), distributed.share(gradient, ranks)
+
+    def assemble(self, array: Any) -> Any:
+        return array.full_tensor() if distributed.is_dtensor(array) else array
+
     def pin(self, arrays: Sequence[Any]) -> Pin | None:
         device = next((array.device for array in arrays if array.is_cuda), None)
         return functools.partial(cuda.pin, device) if device else None
 
     def number(self, array: Any) -> float | Pending:
+        if type(array) is not torch.Tensor and distributed.is_dtensor(array):
+            if not all(placement.is_replicate() for placement in array.placements):
+                raise ValueError(
+                    "it is a DTensor whose value needs the other ranks: call .full_tensor() on all of them"
+                )
+            array = distributed.local(array)
         if array.is_cuda:
             return cuda.PendingScalar(array)
         return float(array.item()) if array.is_cpu else _Deferred(array.detach().clone())

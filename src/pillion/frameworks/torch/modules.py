@@ -12,7 +12,7 @@ from torch import nn
 from pillion.errors import listing
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedArray, SavedObject, Thunk
 from pillion.frameworks.selection import Trainable
-from pillion.frameworks.torch import gradients, tensors
+from pillion.frameworks.torch import distributed, gradients, tensors
 from pillion.frameworks.torch.values import adopt
 from pillion.store import dtypes
 
@@ -65,6 +65,7 @@ class ModuleAdapter(Adapter):
             "buffers": {name: _detached(buffer) for name, buffer in view.unlisted_buffers().items()},
             "fingerprints": view.fingerprints,
             "lazy": view.lazy,
+            "class": "{0.__module__}:{0.__qualname__}".format(type(view.modules[""])),  # without its wrappers
             **gradients.training_state(view.parameters),
         }
 
@@ -197,7 +198,9 @@ def _detached(item: Any) -> Any:
 
 def _fingerprint(tensor: torch.Tensor) -> str:
     digest = xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    if hasattr(tensor, "__tensor_flatten__"):  # quantised weights wrap plain tensors
+    if distributed.is_dtensor(tensor):
+        digest.update(_fingerprint(distributed.local(tensor)).encode())
+    elif hasattr(tensor, "__tensor_flatten__"):  # quantised weights wrap plain tensors
         for name in tensor.__tensor_flatten__()[0]:
             digest.update(_fingerprint(getattr(tensor, name)).encode())
     else:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from pillion.errors import listing
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.stateful import StatefulAdapter
+from pillion.frameworks.torch import distributed
 
 _UNNAMED = "#"
 
@@ -76,7 +77,10 @@ class OptimizerAdapter(Adapter):
         for name, state in saved.state["state"].items():
             if name in parameters or name not in saved.extras["shapes"]:
                 key = parameters.get(name, name)
-                states[key] = planner.plan_loosely(state, live.state.get(key, MISSING), "state", name)
+                if distributed.is_dtensor(key) and not live.state.get(key):  # moments are sharded like their parameter
+                    states[key] = planner.plan_anew(state, dict.fromkeys(state, key), "state", name)
+                else:
+                    states[key] = planner.plan_loosely(state, live.state.get(key, MISSING), "state", name)
         own = {name: each for name, each in saved.extras["parameters"].items() if name in parameters}
         unnamed = planner.plan(own, {name: parameters[name] for name in own})
 

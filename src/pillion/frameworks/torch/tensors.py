@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.errors import Untrackable
+from pillion.errors import Untrackable, UsageError
 from pillion.frameworks.base import ArraySpec, SavedArray
-from pillion.frameworks.torch import cuda
+from pillion.frameworks.torch import cuda, distributed
 from pillion.store import dtypes
 from pillion.store.dtypes import Bytes
 
@@ -22,7 +22,9 @@ def describe(tensor: torch.Tensor) -> ArraySpec:
         raise Untrackable("is on the meta device and has no values. Materialise it before track")
     if tensor.dtype not in _NAMES or tensor.is_nested or tensor.layout is not torch.strided:
         raise Untrackable(f"is a tensor that pillion cannot store ({tensor.dtype}, {tensor.layout}). Track a dense one")
-    if type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
+    if distributed.is_dtensor(tensor):
+        distributed.require_whole_values(tensor)
+    elif type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
         raise Untrackable(
             f"is a {type(tensor).__name__}, which wraps other tensors. If it is frozen, use pillion.trainable(model)"
         )
@@ -33,7 +35,10 @@ def describe(tensor: torch.Tensor) -> ArraySpec:
     return ArraySpec(_NAMES[tensor.dtype], tuple(tensor.shape), traits)
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
+def identity(tensor: Any) -> Hashable:
+    if distributed.is_dtensor(tensor):  # by storage, which is also there where this rank's shard is empty
+        local = distributed.local(tensor)
+        return local.untyped_storage()._cdata, local.storage_offset(), tensor.shape, tensor.placements
     address = tensor.data_ptr()
     if not address or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
@@ -41,6 +46,11 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    if distributed.is_dtensor(tensor):
+        raise UsageError(
+            "A DTensor is spread over the ranks, and this needs all of it. Read it from a checkpoint, which "
+            "pillion.open and `pillion bundle` assemble."
+        )
     tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy().view(dtypes.numpy_dtype(_NAMES[tensor.dtype]))
 
@@ -53,6 +63,8 @@ def from_bytes(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.T
 
 def build(saved: SavedArray, like: Any) -> torch.Tensor:
     spec = saved.spec
+    if distributed.is_dtensor(like) and like.shape == spec.shape:
+        return overwrite(saved, torch.empty_like(like.detach(), dtype=getattr(torch, spec.dtype)))
     device = like.device if isinstance(like, torch.Tensor) and "device" in spec.traits else _home(spec)
     order = spec.traits.get("dim_order", range(len(spec.shape)))
     with torch.inference_mode(False):
@@ -68,15 +80,25 @@ def _home(spec: ArraySpec) -> torch.device:
 
 
 def overwrite(saved: SavedArray, live: torch.Tensor) -> torch.Tensor:
+    if distributed.is_dtensor(live):
+        for offset, local in distributed.own_shards(live):
+            _fill(local, saved, offset)
+        return live
     expanded = any(stride == 0 and size > 1 for stride, size in zip(live.stride(), live.shape, strict=True))
     if live.grad_fn is not None or live.is_meta or live.is_inference() or expanded:
         return build(saved, None if live.is_meta else live)
-    if live.is_cpu and live.is_contiguous() and not live.is_conj() and not live.is_neg():
-        saved.read_into(to_numpy(live))
-        torch.autograd.graph.increment_version(live)
-    else:
-        live.detach().copy_(from_bytes(dtypes.as_bytes(saved.read()), live.dtype, live.shape))
+    _fill(live, saved, None)
     return live
+
+
+def _fill(tensor: torch.Tensor, saved: SavedArray, offset: tuple[int, ...] | None) -> None:
+    if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        saved.read_into(to_numpy(tensor), offset)
+        torch.autograd.graph.increment_version(tensor)
+    else:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        saved.read_into(to_numpy(host), offset)
+        tensor.detach().copy_(host)
 
 
 def copy_out(arrays: Sequence[torch.Tensor], targets: Sequence[Bytes]) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from pillion.errors import Untrackable
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
-from pillion.frameworks.torch import gradients
+from pillion.frameworks.torch import gradients, tensors
 
 
 class LeafAdapter(Adapter):
@@ -47,7 +47,7 @@ def adopt(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Give a tensor that others refer to new values, which may have another shape or dtype."""
     if tensor.layout is not torch.strided:
         tensor.detach().copy_(values)
-    elif (tensor.data_ptr(), tensor.shape, tensor.dtype) != (values.data_ptr(), values.shape, values.dtype):
+    elif tensors.identity(tensor) != tensors.identity(values):
         tensor.data = values.to(tensor.device)
 
 

@@ -1,0 +1,35 @@
+"""`jax.distributed`: its key-value store, which JAX has no public name for."""
+
+from collections.abc import Sequence
+
+import jax
+
+
+class ClientChannel:
+    def __init__(self) -> None:
+        state = jax._src.distributed.global_state
+        self.rank: int = state.process_id
+        self.size: int = state.num_processes
+        assert state.client is not None
+        self._client = state.client
+
+    def put(self, key: str, value: bytes) -> None:
+        self._client.key_value_set_bytes(_flat(key), value, allow_overwrite=True)
+
+    def peek(self, key: str) -> bytes | None:
+        try:
+            return self._client.key_value_try_get_bytes(_flat(key))
+        except jax.errors.JaxRuntimeError as error:
+            if "NOT_FOUND" in str(error):
+                return None
+            raise
+
+    def delete(self, key: str) -> None:
+        self._client.key_value_delete(_flat(key))
+
+    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]] | None:
+        return None  # `process_allgather` would narrow the numbers to 32 bits
+
+
+def _flat(key: str) -> str:
+    return key.replace("/", "|")  # the store takes a slash for a directory, and deletes all below it

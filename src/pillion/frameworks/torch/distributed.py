@@ -1,0 +1,96 @@
+"""torch.distributed: the store that the ranks met through, and DTensors as the chunks that each rank holds."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pillion.errors import Untrackable
+from pillion.frameworks.base import Shard
+
+_MOST_BYTES = 4 << 20  # the store refuses values above 8 MB
+
+
+class StoreChannel:
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # A connection of its own: torch holds the default one while it waits for a new process group.
+        self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+
+    def put(self, key: str, value: bytes) -> None:
+        *earlier, last = [value[start : start + _MOST_BYTES] for start in range(0, len(value), _MOST_BYTES)]
+        for index, piece in enumerate(earlier):
+            self._store.set(f"{key}#{index}", piece)
+        self._store.set(key, b"%d:%s" % (len(earlier), last))
+
+    def peek(self, key: str) -> bytes | None:
+        # Unlike `check` and then `get`, this cannot block on a key that is deleted in between.
+        found = self._store.compare_set(key, "?", "?")
+        if found == b"?":
+            return None
+        count, _, last = found.partition(b":")
+        return b"".join(self._store.get(f"{key}#{index}") for index in range(int(count))) + last
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+        index = 0
+        while self._store.delete_key(f"{key}#{index}"):
+            index += 1
+
+    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]] | None:
+        device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
+        table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device=device)
+        table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(table)
+        return table.tolist()
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor if type(tensor) is not torch.Tensor and is_dtensor(tensor) else tensor
+
+
+def require_whole_values(tensor: Any) -> None:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Untrackable("is a DTensor that still has to be summed over the ranks. Redistribute it first")
+
+
+def own_shards(tensor: Any) -> list[Shard]:
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    (chunk,) = tensor.__create_chunk_list__()
+    return [Shard(tuple(chunk.offsets), local(tensor).detach())]
+
+
+def shards_to_write(tensor: Any, turn: int) -> list[Shard]:
+    """The ranks that hold the same shard take turns, array by array."""
+    mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    for dim, placement in enumerate(tensor.placements):
+        if coordinate is not None and placement.is_replicate():
+            turn, chosen = divmod(turn, mesh.size(dim))
+            if coordinate[dim] != chosen:
+                return []
+    return own_shards(tensor)
+
+
+def share(tensor: Any, world_size: int) -> float:
+    """One over the number of ranks that hold the same piece."""
+    mesh = tensor.device_mesh
+    return (
+        math.prod(mesh.size(dim) for dim, each in enumerate(tensor.placements) if not each.is_replicate()) / world_size
+    )
+
+
+def reshard(module: torch.nn.Module) -> None:
+    """After a forward pass alone, FSDP2 leaves gathered copies in place of the parameters that the optimizer has."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for child in module.modules():
+            if isinstance(child, fsdp.FSDPModule):
+                child.reshard()

@@ -1,0 +1,1 @@
+"""What it takes for several processes to act as one run."""

@@ -1,0 +1,50 @@
+"""The cluster example under the real torchrun."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import pillion
+from tests.harness import frozen
+from tests.ranks import free_port
+
+SCRIPT = Path(__file__).parents[2] / "examples/cluster.py"
+
+
+def torchrun(path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    return subprocess.Popen([*launcher, *rendezvous, SCRIPT, path, "--epochs=5", "--fsdp"], env=variables)
+
+
+def wait_for_step(launcher, path, step):
+    while launcher.poll() is None:
+        with contextlib.suppress(pillion.PillionError):
+            if pillion.open(path).status == "running" and pillion.open(path).step >= step:
+                return
+        time.sleep(0.02)
+    raise AssertionError("the job ended too early")
+
+
+def test_a_killed_rank_is_restarted_and_a_terminated_launcher_pauses(path, tmp_path):
+    assert torchrun(tmp_path / "whole").wait() == 0
+    with torchrun(path) as launcher:
+        wait_for_step(launcher, path, 30)
+        (victim,) = [each for each in psutil.Process(launcher.pid).children() if each.environ().get("RANK") == "1"]
+        victim.kill()
+        while not (path / "attempts/0002").exists():
+            assert launcher.poll() is None
+            time.sleep(0.05)
+        wait_for_step(launcher, path, pillion.open(path).step + 25)
+        launcher.terminate()
+    paused = pillion.open(path)
+    assert (paused.status, paused.checkpoints()[-1].step) == ("paused", paused.step)
+    assert torchrun(path).wait() == 0
+    run, whole = pillion.open(path), pillion.open(tmp_path / "whole")
+    assert frozen([run.load("model"), run.metric("loss")]) == frozen([whole.load("model"), whole.metric("loss")])
