@@ -73,7 +73,7 @@ def values(outcomes):
 
 def whole(state):
     """A state dict with its DTensors gathered."""
-    return {name: getattr(each, "full_tensor", lambda each=each: each)() for name, each in state.items()}
+    return {name: each.full_tensor().detach() if hasattr(each, "full_tensor") else each for name, each in state.items()}
 
 
 def rank_of():

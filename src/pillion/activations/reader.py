@@ -125,6 +125,10 @@ class Captures(Mapping[str, Values]):
             raise NotFound(f"{self.path} has no captures of step {step}. Its steps are: {listing(self.steps, 20)}.")
         return Captures(self.path, records, self._framework)
 
+    def in_order(self) -> Iterator[tuple[str, Any]]:
+        """Every name and value, in the order of the calls."""
+        return ((record.name, record.load(self._framework)) for record in self._records)
+
     def __getitem__(self, name: str) -> Values:
         if name not in self._named:
             raise _NoSuchCapture(

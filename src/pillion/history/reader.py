@@ -31,7 +31,12 @@ class Series(NamedTuple):
 
 
 def open(path: str | os.PathLike[str]) -> "History":
-    """Read a run, live or ended. Nothing is written, and no framework is needed."""
+    """Read a run, live or ended, in its folder or its mirror. Nothing is written, and no framework is needed."""
+    place = os.fspath(path)
+    if "://" in place or next(RunFolder(path).path.glob("attempts/*/events"), None):  # journals in pieces
+        from pillion.history.remote import MirroredHistory
+
+        return MirroredHistory(place)
     return History(path)
 
 

@@ -55,9 +55,13 @@ class Rollback(Plugin):
         due = is_new or run.step // self.every > run.previous[0] // self.every
         if (due or run.ending) and not self._claim and (ruined := run.nonfinite()):
             run.diverge(f"{listing(ruined, 4)} had turned non-finite by step {run.step}")
-        if self._claim:
-            self._go_back(run, *self._claim)
-        elif is_new or (due and not any(each.is_alarmed(run) for each in run.plugins)):
+        # All ranks go back together, or none does. They wait for each other only where the step is no ordinary one.
+        compare = due or run.ending or run.skipped
+        if (run.agree("rollback", bool(self._claim) and not compare) or compare) and (
+            claim := next(filter(None, run.gather(self._claim)), None)
+        ):
+            self._go_back(run, *claim)
+        elif is_new or (due and not any(run.gather(any(each.is_alarmed(run) for each in run.plugins)))):
             # The code between two loops may have changed anything, so the earlier loop's anchors are of no use.
             self._anchors = [run.step] if is_new else [*self._anchors, run.step][-_ANCHORS:]
             self._phase = run.phase
@@ -88,7 +92,7 @@ class Rollback(Plugin):
             except (CorruptCheckpoint, StateMismatch) as error:
                 problem = str(error).rstrip(".")
                 continue
-            if ruined := run.nonfinite():
+            if ruined := next(filter(None, run.gather(run.nonfinite())), None):
                 problem = f"the anchor at step {anchor.step} does not hold {listing(ruined, 4)}"
                 continue
             self._times, self._last, self._claim = self._times + 1, run.step, None

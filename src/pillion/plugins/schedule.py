@@ -50,6 +50,7 @@ class Schedule:
         self.epochs: list[int] = []
         self.seconds = math.inf
         self.since = time.monotonic()
+        self._name = f"every {every}"
         for term in every if isinstance(every, list) else [every]:
             self._add(term)
 
@@ -63,7 +64,9 @@ class Schedule:
             for every in self.epochs:
                 if run.epoch // every > epoch // every:
                     return self._fire()
-        return self.seconds < math.inf and time.monotonic() - self.since >= self.seconds and self._fire()
+        if self.seconds == math.inf:
+            return False
+        return bool(run.agree(self._name, time.monotonic() - self.since >= self.seconds)) and self._fire()
 
     def restart(self) -> None:
         """Count the time from now."""

@@ -83,6 +83,10 @@ class RunView(Protocol):
         """Whether the outermost loop has reached its budget, or has been told to end."""
 
     @property
+    def skipped(self) -> bool:
+        """Whether `run.check` failed in the last step. It is the same on all ranks."""
+
+    @property
     def previous(self) -> tuple[int, int]:
         """The step and the epoch at the boundary before this one."""
 
@@ -125,6 +129,15 @@ class RunView(Protocol):
 
     def warn(self, message: str) -> None:
         """Safe from any thread."""
+
+    def agree(self, name: str, proposal: Any) -> Any:
+        """For what may strike one rank alone, such as a timer. To be called at every boundary, on every rank.
+
+        A true proposal comes back on all ranks at one later boundary, as plain JSON data. With one rank, at once.
+        """
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, as plain JSON data. It waits for them, so it is for a boundary that all agree on."""
 
     def save(self) -> None:
         """Ask for a resume point at the boundary."""

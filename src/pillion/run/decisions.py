@@ -37,12 +37,13 @@ class Decisions:
         session, own = self._session, self._session.requests
         own.troubled = self._saver.is_troubled()
         wanted = own.save or own.pause or own.ending or own.proposals or own.troubled
+        session.agreed = {}
         if not meetings.is_meeting(bool(wanted) or session.cursor.is_spent(budget)):
             return None
         agreed = Requests()
         for each in gather(session.group, "meeting", asdict(own.take())):
             agreed.add(Requests(**each))
-        session.agreed |= agreed.proposals
+        session.agreed = agreed.proposals
         own.reason = agreed.reason or own.reason
         if agreed.pause:
             session.ask(pause=True)

@@ -70,6 +70,8 @@ class Session:
                 options.folder, self.attempt.number, origin.parent, owner.environment.code, options.config
             )
         self.agreed: dict[str, Any] = {}
+        """The proposals from the last boundary's meeting."""
+        self.skipped_at = -1
 
         self.cursor = Cursor()
         self.previous = (0, 0)
@@ -115,12 +117,9 @@ class Session:
     def agree(self, name: str, proposal: Any) -> Any:
         if self.group.size == 1:
             return proposal
-        if name in self.agreed:
-            self.requests.proposals.pop(name, None)
-            return self.agreed.pop(name)
-        if proposal:
+        if proposal and name not in self.agreed:
             self.requests.proposals[name] = proposal
-        return None
+        return self.agreed.get(name)
 
     def score(self, metrics: Mapping[str, Any]) -> None:
         if self.group.size > 1:
@@ -143,7 +142,7 @@ class Session:
         if reasons:
             for companion in self.tracked.companions():
                 companion.skip_update(of)
-            self.requests.any = True
+            self.requests.any, self.skipped_at = True, self.stamp
             if not self.retracing:
                 self.journal.append(Skip(step=self.stamp, reason="; ".join(reasons)))
         return not reasons

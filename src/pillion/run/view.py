@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pillion import console
+from pillion import console, group
 from pillion.errors import Diverged, NotFound, listing
 from pillion.events import Event, Position, RolledBack, Stats
 from pillion.frameworks import generators, registry
@@ -59,9 +59,14 @@ class PluginView:
     @property
     def ending(self) -> bool:
         cursor = self._session.cursor
-        if cursor.ending or self._session.requests.ending:
+        # Of several ranks, only this one may have asked.
+        if cursor.ending or (self._session.requests.ending and self._session.group.size == 1):
             return True
         return bool(cursor.phases) and cursor.phases[-1].budget.is_reached(cursor.step, cursor.epoch)
+
+    @property
+    def skipped(self) -> bool:
+        return self._session.skipped_at == self.step
 
     @property
     def previous(self) -> tuple[int, int]:
@@ -123,6 +128,12 @@ class PluginView:
 
     def warn(self, message: str) -> None:
         (self._session.warn if threading.current_thread() is self._thread else self._session.warn_soon)(message)
+
+    def agree(self, name: str, proposal: Any) -> Any:
+        return self._session.agree(name, proposal)
+
+    def gather(self, value: Any) -> list[Any]:
+        return group.gather(self._session.group, "run.gather", value)
 
     def save(self) -> None:
         self._session.ask(save=True)

@@ -1,5 +1,6 @@
 """DDP, FSDP2 and other DTensor layouts on real ranks."""
 
+import copy
 import functools
 import os
 import signal
@@ -45,7 +46,7 @@ def script(kind, run, here):
             here(run.step)
         with torch.no_grad():
             run.score(val=toys.loss_of(model, toys.random_batch()))
-    return whole(model.state_dict()), s.seen
+    return whole(getattr(model, "module", model).state_dict()), s.seen
 
 
 def die_in_the_next_save(run):
@@ -88,7 +89,7 @@ def few_steps(kind, steps, run, here):
     model, optimizer = build(kind)
     run.track(model=model, optimizer=optimizer)
     moments = {name: optimizer.state[each].get("exp_avg") for name, each in model.named_parameters()}
-    restored = frozen([whole(dict(model.named_parameters())), whole(moments)])
+    restored = copy.deepcopy([whole(dict(model.named_parameters())), whole(moments)])
     for step in run.steps(steps):
         toys.update(run, model, optimizer, toys.random_batch())
         here(step)
