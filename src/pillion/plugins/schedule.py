@@ -54,8 +54,8 @@ class Schedule:
         for term in every if isinstance(every, list) else [every]:
             self._add(term)
 
-    def due(self, run: RunView) -> bool:
-        """To be asked at each boundary."""
+    def due(self, run: RunView, *, alone: bool = False) -> bool:
+        """To be asked at each boundary. It is true on all ranks at once, unless each may act `alone`."""
         if self.steps or self.epochs:
             step, epoch = run.previous
             for every in self.steps:
@@ -66,7 +66,8 @@ class Schedule:
                     return self._fire()
         if self.seconds == math.inf:
             return False
-        return bool(run.agree(self._name, time.monotonic() - self.since >= self.seconds)) and self._fire()
+        is_time = time.monotonic() - self.since >= self.seconds
+        return bool(is_time if alone else run.agree(self._name, is_time)) and self._fire()
 
     def restart(self) -> None:
         """Count the time from now."""

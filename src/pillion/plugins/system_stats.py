@@ -34,7 +34,7 @@ class SystemStats(Plugin):
             self._usage, self._sampled = _Usage(), run.step
 
     def on_boundary(self, run: RunView) -> None:
-        if self._schedule.due(run) and not (self._sampling and self._sampling.is_alive()):
+        if self._schedule.due(run, alone=True) and not (self._sampling and self._sampling.is_alive()):
             # Finding the children reads all of /proc, which takes longer than many a step.
             self._sampled = run.step
             self._sampling = threading.Thread(target=self._sample, args=(run,), name="pillion-system", daemon=True)

@@ -18,7 +18,7 @@ from pillion.run.cursor import Cursor
 from pillion.state import snapshot
 from pillion.state.encode import Part
 from pillion.state.survey import Health
-from pillion.store import commit, retention
+from pillion.store import commit, files, retention
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name, checkpoint_paths
 from pillion.store.journal import Journal, Mark
 from pillion.store.manifest import Header, JournalRecord, Kind
@@ -92,7 +92,8 @@ class Checkpointer:
             labels=labels,
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
-        taken = snapshot.take(parts(), self._staging, self.health, self._group, alone=alone)
+        with files.without_collection():
+            taken = snapshot.take(parts(), self._staging, self.health, self._group, alone=alone)
         self.clock = SaveClock(time.monotonic(), max(time.monotonic() - began, self.clock.cost))
         return Staged(header, taken, self._journal.mark(), began, time.monotonic() - began)
 

@@ -72,7 +72,7 @@ def commit(
             return _write_files(temporary, contents)
 
     def seal(received: list[receipts.Receipt]) -> None:
-        with files.explained("write the checkpoint", final):
+        with files.explained("write the checkpoint", final), files.without_collection():
             content = describe(header, received, sync_journal())
             files.write_durably(temporary / manifest.NAME, manifest.seal(content))
             files.sync_directory(temporary)

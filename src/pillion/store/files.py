@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import gc
 import json
 import os
 from collections.abc import Iterator
@@ -61,6 +62,18 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as temporary:
         write_durably(temporary, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """For building very many small containers, which the cycle collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def refuse_newer(version: object, path: Path) -> None:

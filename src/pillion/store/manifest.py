@@ -105,7 +105,8 @@ def read(folder: Path) -> Manifest:
         except FileNotFoundError:
             raise CorruptCheckpoint(f"{path} is missing.") from None
     try:
-        manifest = _parse(data)
+        with files.without_collection():
+            manifest = _parse(data)
     except ValueError as error:
         # A newer format may be sealed or shaped in another way, and must not be taken for damage.
         _refuse_newer(_leniently(data), path)

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import time
+import types
 
 import pytest
 import safetensors.torch
@@ -16,6 +17,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 import pillion
+from pillion.frameworks.torch.distributed import StoreChannel
+from pillion.plugins import checkpoint as checkpoint_plugin
+from pillion.plugins import schedule
 from pillion.store import tensorfile
 from tests import toys
 from tests.harness import frozen, sigkill
@@ -216,8 +220,9 @@ def slow(run, rank, step):
 
 
 def timers_that_differ():
-    every = "100 ms" if rank_of() else "1 h"
-    return [pillion.Checkpoint(every=every), pillion.Evaluate(fn=lambda: {"rank": rank_of()}, every=every)]
+    if rank_of() == 0:
+        schedule.time = checkpoint_plugin.time = types.SimpleNamespace(monotonic=lambda: 0.0)
+    return [pillion.Checkpoint(every="100 ms"), pillion.Evaluate(fn=lambda: {"rank": rank_of()}, every="100 ms")]
 
 
 def test_timers_that_fall_due_on_one_rank_act_on_all(path):
@@ -314,3 +319,21 @@ def test_rollback_averaging_and_the_best_checkpoint_agree_and_survive_a_kill(kin
     assert [event.to_step for event in run.events() if event.type == "rollback"] == [4]
     assert frozen(run.load("ema")) == frozen(reference.load("ema")) and run.load("ema")["0.weight"].isfinite().all()
     assert run.checkpoint("best").step == 5
+
+
+def count_messages(rank, path):
+    sent, counts, put = [], [], StoreChannel.put
+    StoreChannel.put = lambda self, key, value: ("/status/" in key or sent.append(key), put(self, key, value))
+    StoreChannel.exchange = lambda self, numbers: sent.append("exchange")
+    with pillion.Run(path) as run:
+        for step in run.steps(200):
+            run.log(loss=1.0)
+            if step in (0, 198):
+                counts.append(len(sent))
+            dist.barrier()
+    return counts
+
+
+def test_an_ordinary_step_sends_nothing(path):
+    for at_start, at_end in values(on_ranks(count_messages, path)):
+        assert at_start == at_end > 0

@@ -12,7 +12,7 @@ from torch.utils import _pytree
 from pillion import rules
 from pillion.frameworks.averaging import MovingAverage
 from pillion.frameworks.selection import Trainable
-from pillion.frameworks.torch import modules, norms
+from pillion.frameworks.torch import distributed, modules, norms
 
 Leaves = dict[Any, Any]
 
@@ -91,8 +91,8 @@ class Average(MovingAverage):
             elif value.dtype != average.dtype or value.device != average.device:
                 average.lerp_(value.to(average), weight)  # one at a time, so that only one is ever copied
             else:
-                averages.append(average)
-                targets.append(value)
+                averages.append(distributed.local(average))
+                targets.append(distributed.local(value))
             done.add(id(average))
         if averages:
             torch._foreach_lerp_(averages, targets, weight)
@@ -132,7 +132,7 @@ def _is_averaged(value: Any) -> bool:
 
 
 def _has_infinity(value: Any) -> bool:
-    return _is_averaged(value) and bool(value.isinf().any())
+    return _is_averaged(value) and bool(distributed.local(value).isinf().any())
 
 
 def _state(value: Any) -> Any:

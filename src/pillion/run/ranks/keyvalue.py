@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from pillion.errors import RankLost, UsageError
 from pillion.frameworks import registry
 from pillion.group import Channel, Group, Solo, gather
+from pillion.store import files
 
 T = TypeVar("T")
 
@@ -137,7 +138,8 @@ class KeyValueGroup:
                 heard = heard if status == before else now
                 problem = self._diagnose(rank, topic, status, now - began, now - heard)
             time.sleep(min(0.0001 + (now - began) / 10, 0.02))
-        return json.loads(found)
+        with files.without_collection():
+            return json.loads(found)
 
     def _diagnose(self, rank: int, topic: str, status: bytes | None, waited: float, silent: float) -> Exception | None:
         is_call = topic.startswith("run.")

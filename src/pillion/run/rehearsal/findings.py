@@ -19,7 +19,7 @@ _WORDS = {Finiteness.NAN: "NaN", Finiteness.INFINITE: "inf"}
 def findings(folder: Path, facts: dict[str, Any]) -> list[str]:
     """`facts` is what the probe told."""
     captures = open_captures(folder, framework="numpy")
-    bad = [(name, worst) for name, value in _in_order(captures) if (worst := _worst(value))]
+    bad = [(name, worst) for name, value in captures.in_order() if (worst := _worst(value))]
     gradients = list(dict.fromkeys(name.removeprefix(GRADIENTS) for name, _ in bad if _is_gradient(name)))
     outputs = [(name, worst) for name, worst in bad if _is_activation(name)]
     if traced := facts["traced"]:
@@ -76,10 +76,6 @@ def _is_activation(name: str) -> bool:
 
 def _is_gradient(name: str) -> bool:
     return f"{name}/".startswith(GRADIENTS)
-
-
-def _in_order(captures: Captures) -> Iterator[tuple[str, Any]]:
-    return ((record.name, record.load("numpy")) for record in captures._records)
 
 
 def _worst(value: Any) -> Finiteness:
