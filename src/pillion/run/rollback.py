@@ -110,4 +110,4 @@ class _Selection:
 
 
 def _is_ruined(array: LiveArray) -> bool:
-    return dtypes.finiteness(survey.content(array), array.spec.dtype) != dtypes.Finiteness.FINITE
+    return survey.finiteness(array) != dtypes.Finiteness.FINITE
