@@ -4,6 +4,7 @@ Kill it whenever you like and run it again: it ends with the same weights.
 """
 
 import argparse
+import textwrap
 from pydoc_data.topics import topics
 
 import equinox as eqx
@@ -15,7 +16,7 @@ import pillion
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/char_transformer")
-parser.add_argument("--steps", type=int, default=1500)
+parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--batch-size", type=int, default=16)
 parser.add_argument("--context", type=int, default=64)
 parser.add_argument("--width", type=int, default=64)
@@ -24,7 +25,8 @@ parser.add_argument("--score-every", type=int, default=100)
 parser.add_argument("--save-every", default="10 s")
 args = parser.parse_args()
 
-text = "\n".join(page for _, page in sorted(topics.items()))
+lines = [line.strip() for _, page in sorted(topics.items()) for line in page.splitlines()]
+text = " ".join(line for line in lines if line[:1].isalpha())  # the prose, without tables and rules
 alphabet = sorted(set(text))
 codes = {character: code for code, character in enumerate(alphabet)}
 train_text, val_text = jnp.split(jnp.array([codes[character] for character in text]), [len(text) * 9 // 10])
@@ -116,4 +118,4 @@ with pillion.Run(args.folder, config=args, plugins=plugins, allow_change=["folde
             run.score(val_loss=val_loss(s.model, val_text))
 
 written = write(s.model, val_text[: args.context], jax.random.split(writing_key, 300))
-print("".join(alphabet[code] for code in written.tolist()))
+print(textwrap.fill("".join(alphabet[code] for code in written.tolist())))

@@ -16,7 +16,7 @@ import pillion
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/lora")
 parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--batch-size", type=int, default=2)
 parser.add_argument("--accumulate", type=int, default=2)
 parser.add_argument("--context", type=int, default=64)

@@ -198,14 +198,34 @@ def test_a_short_script_is_drilled_to_its_end_with_phases_and_its_own_saves():
     assert not noted("after the run")
 
 
+def test_guards_that_steer_the_run_do_so_in_a_drill_too():
+    body = """
+    plugins = [
+        pillion.FiniteCheck(patience=2),
+        pillion.Rollback(every=4),
+        pillion.Evaluate(fn=lambda: {"loss": np.sin(w[0])}, every=7),
+        pillion.KeepBest(metric="val/loss", mode="min"),
+        pillion.TimeLimit(after="1 ms"),
+    ]
+    with pillion.Run("runs/real", plugins=plugins) as run:
+        run.track(w=w)
+        for step in run.steps(1000):
+            w += np.nan if step == 7 else np.random.rand()
+            run.log(loss=w.sum())
+    """
+    # The resume from step 7 rolls back to the anchor of step 4, which the start before it had left behind long ago.
+    assert_verdict(drill(script(body)), "exact", "from step 7")
+
+
 def test_nothing_outside_the_scratch_folders_happens():
     body = """
     class Tracker(pillion.Sink):
         def on_start(self, run):
             note("outside", "tracker")
 
+    sinks = [Tracker(), pillion.Mirror(url="mirror")]
     try:
-        with pillion.Run.for_config("real", {"lr": 1}, resume=sys.argv[1], plugins=[Tracker()]) as run:
+        with pillion.Run.for_config("real", {"lr": 1}, resume=sys.argv[1], plugins=sinks) as run:
             run.track(w=w)
             for x in run.batches(range(100), steps=20):
                 w += x
@@ -217,13 +237,14 @@ def test_nothing_outside_the_scratch_folders_happens():
     command = script(body)
     subprocess.run([*command, "auto"], check=True)
     assert noted("outside") == ["tracker", "after the loop", "finally"]
-    before = folder_state("real")
+    before = folder_state("real"), folder_state("mirror")
+    assert all(before)
     os.remove("outside")
     os.remove("steps")
 
     shell = ["sh", "-c", f"{' '.join(command)} fresh; echo next command >> outside"]
     assert_verdict(drill(shell, "--steps", 10), "exact: the first 10 steps", "epochs is not proved. Try --steps 301")
-    assert folder_state("real") == before
+    assert (folder_state("real"), folder_state("mirror")) == before
     assert not noted("outside")
     assert list(map(int, noted("steps"))) == [*range(10), *range(10), *range(1, 10), *range(7, 10)]
 

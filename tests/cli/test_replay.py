@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -113,7 +114,8 @@ def test_a_nan_planted_in_one_layer_is_traced_to_it_with_its_batch():
 
     assert result.returncode == 0, result.stderr
     assert "from the checkpoint of step 100" in result.stderr
-    assert result.stdout.startswith("step 137 reproduced the journal: loss nan\n  first non-finite output: 2.1 (NaN)\n")
+    assert result.stdout.startswith("step 137 reproduced the journal: loss nan\n")
+    assert "first non-finite output: NaN from 2.1 (Gate)\n" in result.stdout
     assert "non-finite after the step: model." in result.stdout
     assert (
         f"kept the batch, 7 activations, 6 gradients: pillion.open_captures('{Path.cwd()}/replay-run-137')"
@@ -130,9 +132,22 @@ def test_a_jitted_equinox_model_is_traced_too():
     result = replay(7, "-o", "seven")
 
     assert result.stdout.startswith("step 7 reproduced the journal"), result.stdout + result.stderr
-    assert "first non-finite output: layers.1 (NaN)" in result.stdout
+    assert "first non-finite output: NaN from layers.1" in result.stdout
     assert "non-finite gradients: layers.0.weight" in result.stdout
     assert pillion.open_captures("seven")["batch"][0].tolist() == [[1], [1e6]]
+
+
+def test_the_command_that_diverged_prints_finds_the_bad_sample():
+    Path("train.py").write_text(NUMPY.replace("np.full(2, index)", "np.full(2, np.nan if index == 14 else index)"))
+    error = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True).stderr
+    printed = shlex.split(error.splitlines()[-1])
+    assert printed[:5] == ["pillion", "replay", "run", "--step", "8"]
+    lines = subprocess.check_output([sys.executable, "-m", *printed], text=True).splitlines()
+    assert lines[1:4] == [
+        "  the batch holds NaN",
+        "  first non-finite output: NaN from hidden",
+        "  non-finite after the step: w",
+    ]
 
 
 def test_a_healthy_step_is_replayed_from_the_beginning_if_its_checkpoint_is_gone():

@@ -25,6 +25,7 @@ class Blame:
         """Modules whose first non-finite output came of a non-finite input."""
         self.backward: tuple[str, bool] | None = None
         """The first module to hand on a non-finite gradient, and whether it was given one."""
+        self.types: dict[str, str] = {}
         self._on_input = on_input
         self._judged: set[str] = set()
         self._calls: list[tuple[set[Node], bool]] = []
@@ -41,6 +42,7 @@ class Blame:
                 for path, module in root.named_modules():
                     if not isinstance(module, torch.jit.ScriptModule):
                         name = (prefix + plain(f"{path}." if path else "")).removesuffix(".")
+                        self.types[name] = type(module).__name__
                         before, after = functools.partial(self._enter, not path), functools.partial(self._leave, name)
                         hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                         hooks.enter_context(module.register_forward_hook(after, always_call=True))

@@ -24,7 +24,7 @@ def divert(options: Options) -> Options:
     plugins = [each for each in options.plugins if not _is_left_out(each)]
     if plan.job:
         path = plan.run(number)
-        plugins.append(_PROBES[plan.job](plan, options, **plan.options))  # last, to see what the others have done
+        plugins.append(_PROBES[plan.job](plan, options, **plan.options))
     else:
         path = Path(plan.reports, f"other-{os.getpid()}-{number}")
     return dataclasses.replace(options, folder=RunFolder(path), plugins=plugins, resume="auto")

@@ -55,7 +55,11 @@ class DrillProbe(Probe):
             self.halt(run)
 
     def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
-        policy.pinned.update(each.name for each in checkpoints if self._save_at and each.step == self._save_at.step)
+        """The next start goes back to `save_at`, and has to find the anchors and best checkpoints of that time."""
+        if point := self._save_at:
+            policy.pinned.update(
+                each.name for each in checkpoints if each.step == point.step or (each.step < point.step and each.labels)
+            )
 
     def _place(self) -> Place:
         cursor = self.session.cursor

@@ -30,10 +30,10 @@ def findings(folder: Path, facts: dict[str, Any]) -> list[str]:
         lines.append(f"non-finite before the step: {listing(ruined, 4)}. Replay an earlier step to see why.")
     if in_batch := [worst for name, worst in bad if name == BATCH]:
         lines.append(f"the batch holds {_WORDS[max(in_batch)]}")
-    lines += _forward(outputs, facts["tainted"])
+    lines += _forward(outputs, facts)
     # Once the forward pass has a NaN, so has the backward pass, from its very beginning.
     if facts["backward"] and all(worst != Finiteness.NAN for _, worst in outputs):
-        lines.append(_backward(*facts["backward"]))
+        lines.append(_backward(facts))
     if gradients:
         routine = " (under a loss scaler, an overflow now and then is routine)" if facts["scaled"] else ""
         lines.append(f"non-finite gradients: {listing(gradients, 4)}{routine}")
@@ -42,20 +42,25 @@ def findings(folder: Path, facts: dict[str, Any]) -> list[str]:
     return [*(lines or ["all that was captured is finite, and so are the weights"]), *_inventory(captures)]
 
 
-def _forward(outputs: list[tuple[str, Finiteness]], tainted: list[str]) -> Iterator[str]:
+def _forward(outputs: list[tuple[str, Finiteness]], facts: dict[str, Any]) -> Iterator[str]:
     """An inf may be a harmless mask, so the first NaN is named too."""
     first_nan = next((each for each in outputs if each[1] == Finiteness.NAN), None)
     for name, worst in dict.fromkeys(filter(None, [*outputs[:1], first_nan])):
         what = "non-finite output" if (name, worst) == outputs[0] else "NaN"
-        source = ", whose input was non-finite already" if name in tainted else ""
-        yield f"first {what}: {name} ({_WORDS[worst]}){source}"
+        source = ", whose input was non-finite already" if name in facts["tainted"] else ""
+        yield f"first {what}: {_WORDS[worst]} from {_module(name, facts)}{source}"
 
 
-def _backward(module: str, given: bool) -> str:
-    name = module or "the model's own forward"
+def _module(name: str, facts: dict[str, Any]) -> str:
+    return (name or "the model itself") + (f" ({facts['types'][name]})" if name in facts["types"] else "")
+
+
+def _backward(facts: dict[str, Any]) -> str:
+    module, given = facts["backward"]
+    name = _module(module, facts)
     if given:
         return f"first non-finite gradient: the one that reaches {name}, from the loss or other code outside the model"
-    return f"first non-finite gradient: {name}, in its backward pass"
+    return f"first non-finite gradient: from the backward pass of {name}"
 
 
 def _inventory(captures: Captures) -> Iterator[str]:

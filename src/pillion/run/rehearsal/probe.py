@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from pillion.plugins.base import Plugin
 from pillion.plugins.view import RunView
@@ -21,6 +21,8 @@ _PATIENCE = 60.0
 
 class Probe(Plugin):
     """Of several runs in one script, the first whose loop begins is the one that is watched."""
+
+    order: ClassVar[int] = 1000  # last, to see what the others have done
 
     def __init__(self, plan: Plan, real: Options) -> None:
         self._plan, self._real = plan, real

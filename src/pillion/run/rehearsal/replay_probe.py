@@ -107,6 +107,7 @@ class ReplayProbe(Probe):
         self._facts |= {
             "traced": list(recorder.asked) if _is_unordered() else None,
             "tainted": sorted(self._blame.tainted) if self._blame else [],
+            "types": self._blame.types if self._blame else {},
             "backward": self._blame and self._blame.backward,
             "scaled": run.loss_scale() is not None,
         }
