@@ -339,6 +339,12 @@ def test_a_command_that_does_not_exist_is_explained():
     assert "Could not start `python train.py`" in result.stderr and "Traceback" not in result.stderr
 
 
+def test_a_launcher_is_killed_with_a_script_that_it_gave_its_own_session():
+    restarting = "import subprocess, sys\nwhile subprocess.call(sys.argv[1:], start_new_session=True): pass"
+    assert_verdict(drill([sys.executable, "-c", restarting, *script(FAULTY), "none"], "--steps", 2), "exact")
+    assert len(noted("starts")) == 3
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_drill_that_is_stopped_takes_the_script_with_it(number):
     line = [sys.executable, "-m", "pillion", "drill", "--", *script("time.sleep(600)")]
