@@ -18,6 +18,7 @@ except ImportError:
     ActSave = None
 
 VALUE = torch.rand(8, 64)
+PEER_CALLS = 1000
 
 
 def empty(mapping=None, /, **values):
@@ -33,7 +34,7 @@ def off():
 
 
 def on(folder, count):
-    """Seconds of each call, interleaved. ActSave slows down as it goes, so it sets how long this takes."""
+    """Seconds of each call, interleaved. ActSave slows with each call, so it stops after `PEER_CALLS`."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context((folder / "raw").open("wb", buffering=0))
         stack.enter_context(pillion.capturing(folder / "pillion"))
@@ -44,7 +45,7 @@ def on(folder, count):
         times = {name: [] for name in calls}
         for _ in range(count // 100):
             for name, call in calls.items():
-                for _ in range(100):
+                for _ in range(0 if call is ActSave and len(times[name]) >= PEER_CALLS else 100):
                     began = time.perf_counter()
                     call(x=VALUE)
                     times[name].append(time.perf_counter() - began)
@@ -63,9 +64,10 @@ def main():
     print("Off, in microseconds a call (target: under 0.5)")
     for name, seconds in idle.items():
         print(f"  {name:<22}{seconds * 1e6:>10.2f}")
-    print(f"On, 2 KB a call, median microseconds of the first and last 200 of {count:,} (target: under 100, and flat)")
+    print("On, 2 KB a call, median microseconds of the first and last 200 calls (target: under 100, and flat)")
     for name, times in busy.items():
-        print(f"  {name:<22}{statistics.median(times[:200]) * 1e6:>10.1f}{statistics.median(times[-200:]) * 1e6:>10.1f}")
+        first, last = (statistics.median(each) * 1e6 for each in (times[:200], times[-200:]))
+        print(f"  {name:<22}{first:>10.1f}{last:>10.1f}   of {len(times):,}")
     if not ActSave:
         print("For the peer: pip install nshutils")
 

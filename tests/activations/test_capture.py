@@ -247,3 +247,13 @@ def test_captures_are_read_without_the_framework(tmp_path):
         pillion.capture(x=X)
     code = "import sys; sys.modules['torch'] = None; import pillion; print(pillion.open_captures(sys.argv[1])['x'][0])"
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "[ 1.5 -2. ]\n"
+
+
+def test_values_are_recorded_under_torch_func(tmp_path):
+    def loss(x):
+        pillion.capture(x=x)
+        return x.square().sum()
+
+    with pillion.capturing(tmp_path):
+        assert torch.vmap(torch.func.grad(loss))(X[None]).tolist() == [[3, -4]]
+    assert lists(tmp_path) == {"x": [[[1.5, -2.0]]]}

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import pillion
+from tests.harness import in_child
 
 
 def lists(path):
@@ -95,3 +96,27 @@ def test_submodule_outputs_need_no_edit_to_the_model(tmp_path, make):
 def test_a_tree_of_parameters_is_not_a_model(tmp_path):
     with pytest.raises(pillion.PillionError, match="not a dict"), pillion.capturing(tmp_path, model={"w": jnp.ones(1)}):
         pass
+
+
+def _eight_calls(path):
+    @jax.jit
+    def step(x):
+        for number in range(8):
+            wide = jnp.full((200, 200) if number % 2 == 0 else (1, 1), x)
+            pillion.capture(number=(wide @ wide.T).sum() + number)
+
+    with pillion.capturing(path):
+        step(0.0)
+    return lists(path)["number"]
+
+
+def _on_one_device(path):
+    jax.config.update("jax_num_cpu_devices", 1)
+    return _eight_calls(path)
+
+
+def test_call_order_inside_jit_is_kept_on_one_device_and_warned_of_on_several(tmp_path):
+    outcome = in_child(_on_one_device, tmp_path / "one")
+    assert (outcome.value, outcome.warnings) == (list(range(8)), []), outcome.output
+    with pytest.warns(pillion.PillionWarning, match="any order"):
+        assert sorted(_eight_calls(tmp_path / "several")) == list(range(8))

@@ -64,3 +64,15 @@ def test_diff_says_by_its_status_whether_anything_differs(tmp_path):
     assert (first["name"], first["kind"], first["count"]) == ("embed.weight", "bits", 20)
     absent = call("diff", tmp_path / "a", tmp_path / "absent")
     assert absent.code == 2 and "does not exist" in absent.err
+
+
+def test_the_best_checkpoint_of_a_compiled_model_and_its_average(path, tmp_path):
+    plugins = [pillion.KeepBest(metric="val", mode="min"), pillion.EMA(decay=0.5)]
+    trained_run(path, plugins=plugins, wrap=lambda model: torch.compile(model, backend="eager"))
+    file, run = tmp_path / "model.safetensors", pillion.open(path)
+    assert "'model' at step 3 (best)" in call("bundle", path, "--at", "best", "-o", file).out
+    assert frozen(pillion.load_model(file)) == frozen(run.load("model", "best"))
+    assert call("bundle", path, "--part", "ema", "-o", file).code == 0
+    average = frozen(run.load("ema"))
+    assert frozen(pillion.load_model(file)) == average != frozen(run.load("model"))
+    assert frozen(pillion.load_weights(Net(Config(width=4)), path, part="ema").value) == average

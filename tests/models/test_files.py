@@ -181,6 +181,8 @@ def test_a_constructor_may_take_keywords_or_nothing(file):
     pillion.save_model(file, nn.Linear(2, 3))
     with pytest.raises(pillion.StateMismatch, match="needs in_features, out_features"):
         pillion.load_model(file, nn.Linear)
+    pillion.save_model(file, nn.LSTM(2, 3).bfloat16(), config={"input_size": 2, "hidden_size": 3})
+    assert pillion.load_model(file, nn.LSTM)(torch.ones(1, 2).bfloat16())[0].shape == (1, 3)
     pillion.save_model(file, nn.PReLU(init=0.5))
     assert pillion.load_model(file, nn.PReLU).weight.item() == 0.5
 
@@ -292,3 +294,12 @@ def test_flax_and_equinox_models_are_rebuilt_in_their_dtype_and_in_eval_mode(fil
         pillion.save_model(file, model, config=config)
         assert frozen(pillion.load_model(file, type(model))(x)) == frozen(model.linear(x))
         assert pillion.model_info(file)["parameters"] == {"total": 12, "trainable": 12}
+
+
+def test_a_constructor_that_names_no_type_can_read_its_config_either_way(file):
+    class Loose(nn.Linear):
+        def __init__(self, config):
+            super().__init__(config.inner.width, len(config["shape"]))
+
+    pillion.save_model(file, nn.Linear(3, 2), config=Rich(Config(3), shape=(1, 2)))
+    assert pillion.load_model(file, Loose).weight.shape == (2, 3)

@@ -215,7 +215,7 @@ def _offer(source: Hashable, name: str, value: Any) -> None:
     if source is None and callable(value) and (not (adapter := adapter_for(value)) or adapter.kind == "code"):
         value = value()
     if sys.modules.get("jax") is not None:
-        _extension("jax").when_computed(value, functools.partial(_record, source, name))
+        _extension("jax").when_computed(name, value, functools.partial(_record, source, name))
     else:
         _record(source, name, value)
 
@@ -227,6 +227,8 @@ def _takers(source: Hashable, name: str) -> list[Recorder]:
 
 
 def _record(source: Hashable, name: str, value: Any) -> None:
-    part = encode_values(value, name, lenient=source is not None)  # an output may hold a cache or a distribution
-    for recorder in _takers(source, name):
-        recorder.write(name, part)
+    readable = contextlib.nullcontext if sys.modules.get("torch") is None else _extension("torch").readable
+    with readable(value) as plain:
+        part = encode_values(plain, name, lenient=source is not None)  # an output may hold a cache or a distribution
+        for recorder in _takers(source, name):
+            recorder.write(name, part)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pillion.errors import NotFound, StateMismatch, UsageError, listing
+from pillion.errors import NotFound, StateMismatch, UsageError, listing, warn
 from pillion.frameworks import registry
 from pillion.models import configs
 from pillion.state import masking
@@ -85,11 +85,15 @@ def construct(kind: Any, config: Any, *, of_a_run: bool) -> Any:
             arguments = {
                 name: configs.rebuild(hints.get(name), item, f"config.{name}") for name, item in config.items()
             }
-        elif isinstance(first, str):
-            raise configs.Unfit(f"its config type {first!r} is not defined at the top of its module")
+        elif first is None or first is Any or isinstance(first, str):
+            if isinstance(first, str):
+                warn(f"{first} is not defined at the top of its module, so {kind.__name__} gets its config as a dict.")
+            arguments = {named[0]: configs.Untyped(config) if type(config) is dict else config}
         else:
             config = _share(config, configs.field_names(first)) if of_a_run else config
             arguments = {named[0]: configs.rebuild(first, config)}
+    elif config and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return kind(**config, **seeds)  # it passes them on, as `nn.LSTM` does
     given = arguments | seeds
     if absent := [name for name in named if name not in given and _needs(parameters[name])]:
         raise configs.Unfit(f"its constructor needs {listing(absent)}, which was not passed to save_model as `config`")

@@ -29,6 +29,18 @@ class Unfit(Exception):
     """A saved value cannot become the type that the config class declares."""
 
 
+class Untyped(dict[Any, Any]):
+    """For a constructor that names no type, and may read `config["width"]` or `config.width`."""
+
+    def __init__(self, entries: dict[Any, Any]) -> None:
+        super().__init__({key: Untyped(item) if type(item) is dict else item for key, item in entries.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The saved config has no {name!r}. It has: {listing(self, 20)}.")
+        return self[name]
+
+
 def is_config(value: Any) -> bool:
     return _fields(value) is not None
 

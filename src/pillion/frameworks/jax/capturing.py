@@ -11,12 +11,14 @@ from typing import Any
 import jax
 import jax.extend
 
+from pillion.errors import warn
 from pillion.frameworks.base import dotted
 from pillion.frameworks.jax import arrays
 from pillion.frameworks.jax.trees import _children
 
 Offer = Callable[[str, Any], None]
 
+_LAST_TRACE: dict[str, Any] = {}
 _CACHE_KEY = jax.make_user_context(default_value=None)
 with jax.core.eval_context():
     _NOT_TRACING = jax.extend.core.get_opaque_trace_state()
@@ -32,8 +34,8 @@ def wait() -> None:
     jax.effects_barrier()
 
 
-def when_computed(value: Any, record: Callable[[Any], None]) -> None:
-    if jax.extend.core.get_opaque_trace_state() == _NOT_TRACING:
+def when_computed(name: str, value: Any, record: Callable[[Any], None]) -> None:
+    if (trace := jax.extend.core.get_opaque_trace_state()) == _NOT_TRACING:
         wait()  # for what earlier calls of jitted functions have yet to record
         record(value)
         return
@@ -44,7 +46,15 @@ def when_computed(value: Any, record: Callable[[Any], None]) -> None:
     def deliver(computed: dict[int, Any]) -> None:
         record(jax.tree.unflatten(structure, [computed.get(index, leaf) for index, leaf in enumerate(static)]))
 
-    jax.debug.callback(deliver, traced, ordered=jax.device_count() == 1)  # JAX cannot order them across devices
+    # JAX refuses ordered callbacks in a computation on several devices, and a trace does not know where it will run.
+    ordered = jax.device_count() == 1
+    if not ordered and _LAST_TRACE.get(name) == trace:
+        warn(
+            f"{name!r} is captured more than once in one jitted function. In a process with several devices, those "
+            "values arrive in any order. Give each call its own name, as with pillion.scope(f'layer{number}')."
+        )
+    _LAST_TRACE[name] = trace
+    jax.debug.callback(deliver, traced, ordered=ordered)
 
 
 def is_model(value: Any) -> bool:

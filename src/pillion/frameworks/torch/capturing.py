@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from pillion.errors import UsageError, listing, warn
 from pillion.frameworks.torch.modules import plain_names, unwrap
@@ -28,6 +29,16 @@ def source(model: Any) -> Hashable:
 def reaching_compiled_code(key: Hashable) -> contextlib.AbstractContextManager[Any]:
     """A compiled graph holds neither `capture` calls nor later hooks. It stays cached, for when the block is over."""
     return torch.compiler.set_stance("force_eager")
+
+
+@contextlib.contextmanager
+def readable(value: Any) -> Iterator[Any]:
+    """Under `torch.func`, a tensor wraps the one that has the values: those of the whole batch, for `vmap`."""
+    if not torch._C._are_functorch_transforms_active():
+        yield value
+        return
+    with torch._C._DisableFuncTorch():
+        yield pytree.tree_map_only(torch.Tensor, torch.func.debug_unwrap, value)
 
 
 @contextlib.contextmanager
