@@ -26,11 +26,12 @@ def test_a_function_that_is_already_jitted_records_real_values_and_has_no_callba
 
     double(jnp.array(0.0))
     for block in range(2):
+        traces.clear()
         with pillion.capturing(tmp_path):
             double(double(jnp.array(1.0 + block * 10)))
+    assert not traces, "the second block traced again"
     double(jnp.array(5.0))
     assert lists(tmp_path) == {"x": [1, 2, 11, 22], "lazy": [2, 3, 12, 23], "constant": [7] * 4}
-    assert len(traces) == 2
     assert "callback" not in double.lower(jnp.array(0.0)).as_text()
 
 
