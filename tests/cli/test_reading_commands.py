@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import pytest
 import pillion
 from pillion.cli import curves
 from pillion.errors import Paused
+from pillion.run import origin
 from pillion.store import index
 from pillion.store.folder import RunFolder
 from tests.cli.shell import PILLION, call
@@ -241,6 +243,25 @@ def test_a_pause_holds_only_for_the_attempt_that_it_was_meant_for(path):
         for _ in run.steps(pillion.open(path).step + 3):
             time.sleep(0.15)
     assert pillion.open(path).status == "finished"
+
+
+def test_a_pause_waits_for_a_run_that_is_still_starting(live, path, monkeypatch):
+    live.process.kill()
+    live.process.join()
+    find, results = origin.find, []
+    pauser = threading.Thread(target=lambda: results.append(call("pause", path).code))
+
+    def find_slowly(*arguments):
+        pauser.start()
+        pauser.join(0.5)
+        return find(*arguments)
+
+    monkeypatch.setattr(origin, "find", find_slowly)
+    with pytest.raises(Paused), pillion.Run(path, defaults=False) as run:  # noqa: PT012
+        for _ in run.steps(5000):
+            time.sleep(0.01)
+    pauser.join()
+    assert results == [0]
 
 
 def test_watch_draws_curves_on_a_terminal_until_the_run_ends(live, path):

@@ -19,6 +19,7 @@ class Outline:
         self.record = folder.record()
         self._held = lock.is_held(folder.path)  # before the journal, or a run that ends in between would look killed
         self.segments = lineage.segments(folder)
+        self._held = self._held or lock.is_held(folder.path)  # and after it, for one that starts in between
         self._columns: dict[int, Columns] = {}
 
     @functools.cached_property
