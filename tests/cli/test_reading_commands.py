@@ -257,7 +257,7 @@ def test_a_pause_waits_for_a_run_that_is_still_starting(live, path, monkeypatch)
         return find(*arguments)
 
     monkeypatch.setattr(origin, "find", find_slowly)
-    with pytest.raises(Paused), pillion.Run(path, defaults=False) as run:  # noqa: PT012
+    with pytest.raises(Paused), pillion.Run(path, defaults=False) as run:
         for _ in run.steps(5000):
             time.sleep(0.01)
     pauser.join()

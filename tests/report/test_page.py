@@ -11,7 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import pillion
-from pillion.events import Audit, End, Media, Notice, Position, RolledBack, Saved, Scores, Skip
+from pillion.events import Audit, End, Media, Notice, Position, RolledBack, Saved, Scores, Skip, Stats
 from pillion.history.outline import Outline
 from pillion.report import content
 from pillion.store.folder import RunFolder
@@ -201,6 +201,19 @@ def test_histograms_and_media_are_in_the_file_itself(visit, path, tmp_path):
     with page.expect_download() as download:
         page.locator(".reel a").click()
     assert download.value.path().read_text() == (tmp_path / "page.html").read_text()
+
+
+def test_what_the_script_logs_comes_before_what_monitors_do(visit, path):
+    monitored = {f"grad/norm/{layer}": 1.0 for layer in range(20)}
+    with Written(path) as attempt:
+        attempt.add(Stats(step=1, values={"time/step": 1.0}))
+        attempt.log(1, **{"lr/optimizer": 1.0, **monitored}, a=1.0, b=1.0, c=1.0, loss=1.0)
+        attempt.add(Scores(step=1, values={"val/loss": 1.0}))
+    expected = ["loss", "val/loss", "a", "b", "c"]
+    page = visit(path)
+    expect(page.locator("h2")).to_have_text(["Metrics", "History", "lr/", "grad/", "time/"])
+    expect(page.locator("details").first.locator("h3")).to_have_text(expected)
+    assert [row[0] for row in call("show", path).rows()[6:11]] == expected
 
 
 def test_hostile_text_stays_text_and_odd_numbers_are_drawn(visit, tmp_path):

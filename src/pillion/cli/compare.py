@@ -8,9 +8,9 @@ from rich.text import Text
 
 from pillion.cli import output
 from pillion.errors import NotFound, UsageError, did_you_mean, listing
-from pillion.events import Metrics
 from pillion.history import find, table
 from pillion.history.details import score_modes
+from pillion.history.interest import Interest, ranked
 from pillion.history.outline import Outline
 from pillion.history.reader import History
 from pillion.history.table import Mode
@@ -74,9 +74,11 @@ def _scores(outlines: list[Outline]) -> list[Column]:
     found: list[Column] = [
         column for each in outlines for column in score_modes(each, History(each.folder.path).checkpoints()).items()
     ]
-    ranked = {name for name, mode in found if mode}
-    logged = dict.fromkeys(name for each in outlines for name, kind in each.names().items() if kind == Metrics.type)
-    scores = [(name, mode) for name, mode in dict.fromkeys(found) if mode or name not in ranked]
+    directed = {name for name, mode in found if mode}
+    logged = dict.fromkeys(
+        name for each in outlines for name, interest in ranked(each).items() if interest <= Interest.LOGGED
+    )
+    scores = [(name, mode) for name, mode in dict.fromkeys(found) if mode or name not in directed]
     return scores or [(name, None) for name in list(logged)[:_MOST_LOGGED]]
 
 
@@ -89,5 +91,5 @@ def _values(outline: Outline, columns: list[Column]) -> list[float | None]:
 
 
 def _winner(values: list[float | None], mode: Mode | None) -> float | None:
-    ranked = [value for value in values if value is not None and not math.isnan(value)]
-    return None if mode is None or len(ranked) < 2 else min(ranked) if mode == "min" else max(ranked)
+    real = [value for value in values if value is not None and not math.isnan(value)]
+    return None if mode is None or len(real) < 2 else min(real) if mode == "min" else max(real)

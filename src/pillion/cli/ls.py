@@ -8,8 +8,8 @@ from rich.text import Text
 
 from pillion import console
 from pillion.cli import output
-from pillion.events import Metrics, Scores
 from pillion.history import find, goodput, table
+from pillion.history.interest import Interest, ranked
 from pillion.history.outline import Outline
 
 _HEADER = ("run", "status", "step", "attempts", "time", "goodput", "updated")
@@ -36,10 +36,9 @@ def command(
 
 def _read(outline: Outline) -> Listed:
     """With the loss, or else the first metric, and then the scores."""
-    names, last = outline.names(), outline.last_values()
-    logged = [name for name, kind in names.items() if kind == Metrics.type]
-    chosen = [name for name in logged if "loss" in name.lower()][:1] or logged[:1]
-    chosen += [name for name, kind in names.items() if kind == Scores.type]
+    names, last = ranked(outline), outline.last_values()
+    chosen = [name for name, interest in names.items() if interest in (Interest.LOSS, Interest.LOGGED)][:1]
+    chosen += [name for name, interest in names.items() if interest == Interest.SCORE]
     return table.facts(outline, goodput.attempts(outline)), {name: last[name][1] for name in chosen if name in last}
 
 

@@ -10,7 +10,6 @@ from rich.text import Text
 from pillion import console
 from pillion.cli import curves, output
 from pillion.cli.output import cell, number
-from pillion.events import Stats
 from pillion.history import table
 from pillion.history.details import details
 from pillion.history.outline import Outline
@@ -71,7 +70,7 @@ def headline(found: dict[str, Any]) -> Iterator[Text]:
 def _metrics(outline: Outline, metrics: list[dict[str, Any]], most: int | None) -> list[Text]:
     rows: list[list[Text | str]] = []
     counts = outline.counts()
-    for each in sorted(metrics, key=lambda each: each["kind"] == Stats.type)[:most]:
+    for each in metrics[:most]:
         best = each["best"]
         note = (
             f"{best['mode']} {number(best['value'])} at step {best['step']:,}"

@@ -13,7 +13,8 @@ from rich.text import Text
 from pillion import console
 from pillion.cli import curves, output
 from pillion.errors import NotFound, listing
-from pillion.events import Metrics, Position, Scores, Stats
+from pillion.events import Position
+from pillion.history.interest import Interest, ranked
 from pillion.history.outline import Outline
 from pillion.store.folder import RunFolder
 
@@ -56,17 +57,11 @@ def _looks(folder: RunFolder, every: float) -> Iterator[Outline]:
 
 
 def _chosen(outline: Outline, patterns: list[str]) -> list[str]:
-    names = outline.names()
+    names = ranked(outline)
     if patterns:
         matches = (name for each in patterns for name in names if name == each or fnmatch.fnmatchcase(name, each))
         return list(dict.fromkeys(matches))
-
-    def rank(name: str) -> int:
-        if names[name] == Metrics.type:
-            return 0 if "loss" in name.lower() else 2 if "/" not in name else 3
-        return 1 if names[name] == Scores.type else 4
-
-    return sorted((name for name in names if names[name] != Stats.type), key=rank)
+    return [name for name, interest in names.items() if interest < Interest.MEASURED]
 
 
 def _state(outline: Outline) -> Text:

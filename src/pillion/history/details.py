@@ -7,6 +7,7 @@ from typing import Any
 from pillion.events import Audit, Notice, Position, RolledBack, Scores, Skip
 from pillion.history import goodput, table
 from pillion.history.columns import E
+from pillion.history.interest import ranked
 from pillion.history.outline import Outline
 from pillion.history.reader import History
 from pillion.history.table import Mode
@@ -21,9 +22,15 @@ def details(outline: Outline) -> dict[str, Any]:
     attempts, checkpoints = goodput.attempts(outline), History(outline.folder.path).checkpoints()
     last, metrics = outline.last_values(), []
     modes = score_modes(outline, checkpoints)
-    for name, kind in outline.names().items():
+    for name, interest in ranked(outline).items():
         if name in last:
-            entry = {"name": name, "kind": kind, "step": last[name][0], "value": last[name][1], "best": None}
+            entry = {
+                "name": name,
+                "kind": interest.name.lower(),
+                "step": last[name][0],
+                "value": last[name][1],
+                "best": None,
+            }
             if mode := modes.get(name):
                 step, value = table.extreme(outline, name, mode)
                 entry["best"] = {"mode": mode, "step": step, "value": value}

@@ -8,7 +8,8 @@ const named = []; // cards that the filter and the choice of runs apply to
 const STATUS = { finished: "good", running: "accent", paused: "warn" };
 const TIME = { kept: "kept steps", lost: "lost steps", saving: "saving", other: "outside the loops" };
 const MOST_SCORES = 3;
-const MOST_IN_FIRST_SECTION = 12;
+const KINDS = ["loss", "score", "logged", "monitored", "measured"];
+const LARGE_FAMILY = 8;
 
 /** Paths without the folders that all of them share. */
 function shortNames(paths) {
@@ -93,22 +94,22 @@ function chartCard(chart, owners) {
   return filtered(chart.name, owners, chart.card);
 }
 
-/** What the script logged comes first. Large families of metrics, and measurements, get sections of their own. */
+/** What the script logged comes first. Monitors, and large families of metrics, get sections of their own. */
 function curveGroups() {
-  const kinds = new Map(runs.flatMap((run) => run.metrics.map(({ name, kind }) => [name, kind])));
-  const family = (name) => (name.indexOf("/") > 0 ? name.slice(0, name.indexOf("/")) : "");
+  const metrics = runs.flatMap((run) => run.metrics);
+  const kinds = new Map(
+    KINDS.flatMap((kind) => metrics.filter((each) => each.kind === kind).map(({ name }) => [name, kind])),
+  );
+  const family = (name) => name.slice(0, name.indexOf("/") + 1);
   const sizes = new Map();
   for (const name of kinds.keys()) sizes.set(family(name), (sizes.get(family(name)) ?? 0) + 1);
   const groups = new Map([["", []]]);
   for (const [name, kind] of kinds) {
-    const apart =
-      kind === "stats" || (kind !== "scores" && kinds.size > MOST_IN_FIRST_SECTION && sizes.get(family(name)) > 3);
-    const key = apart ? family(name) || "measured" : "";
+    const crowds = kind === "logged" && sizes.get(family(name)) > LARGE_FAMILY;
+    const key = kind === "measured" ? family(name) || "Measured" : crowds || kind === "monitored" ? family(name) : "";
     if (!groups.has(key)) groups.set(key, []);
     groups.get(key).push(name);
   }
-  const rank = (name) => (kinds.get(name) === "scores" ? 1 : /loss/i.test(name) ? 0 : 2);
-  groups.get("").sort((one, other) => rank(one) - rank(other));
   return groups;
 }
 
@@ -219,7 +220,7 @@ function addSections() {
       : plural(report.config.length, "key");
   addSection("Config", note, report.config.length ? [configCard()] : [], { layout: ".wide" });
   for (const [family, names] of families)
-    addSection(`${family}/`, names.length, names.map(curveCard), { open: names.length <= 24 });
+    addSection(family, names.length, names.map(curveCard), { open: names.length <= 24 });
 }
 
 function drawMarkButtons() {
