@@ -59,6 +59,8 @@ def main(root, epochs):
     print(f"\n3. {len(equal)} of {len(expected)} tensors are bit-identical to the plain loop's")
     print(f"   accuracy on 360 held-out digits: {run.metric('val/accuracy').values[-1]:.2%}")
     print(f"   the loss curve has {len(run.metric('loss').steps)} points for {steps} steps")
+    print(flush=True)
+    subprocess.run([sys.executable, "-m", "pillion", "report", path, "-o", path.with_suffix(".html")], check=True)
     sys.exit(0 if len(equal) == len(expected) else "The weights differ.")
 
 

@@ -49,12 +49,12 @@ class StoreChannel:
 
 
 def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = None if type(value) is torch.Tensor else sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor._local_tensor if type(tensor) is not torch.Tensor and is_dtensor(tensor) else tensor
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def require_whole_values(tensor: Any) -> None:

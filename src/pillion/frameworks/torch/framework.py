@@ -80,7 +80,7 @@ class Torch(Framework):
         return functools.partial(cuda.pin, device) if device else None
 
     def number(self, array: Any) -> float | Pending:
-        if type(array) is not torch.Tensor and distributed.is_dtensor(array):
+        if distributed.is_dtensor(array):
             if not all(placement.is_replicate() for placement in array.placements):
                 raise ValueError(
                     "it is a DTensor whose value needs the other ranks: call .full_tensor() on all of them"

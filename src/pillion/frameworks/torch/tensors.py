@@ -1,5 +1,6 @@
 """Dense tensors to bytes and back."""
 
+import ctypes
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from pillion.store import dtypes
 from pillion.store.dtypes import Bytes
 
 _NAMES = {getattr(torch, name): name for name in dtypes.KNOWN if hasattr(torch, name)}
+_WORTH_THREADS = 1 << 18  # below this many bytes, making a tensor to copy into costs more than it gains
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -104,9 +106,17 @@ def _fill(tensor: torch.Tensor, saved: SavedArray, offset: tuple[int, ...] | Non
 def copy_out(arrays: Sequence[torch.Tensor], targets: Sequence[Bytes]) -> None:
     with torch.no_grad(), cuda.side_streams({array.device for array in arrays if array.is_cuda}):
         for array, target in zip(arrays, targets, strict=True):
+            if target.size < _WORTH_THREADS and _is_raw_memory(array):
+                ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(target)), array.data_ptr(), target.size)
+                continue
             if array.element_size() == 1 and array.dtype is not torch.bool:
                 array = array.view(torch.uint8)  # not every one-byte type has a copy kernel
             from_bytes(target, array.dtype, array.shape).copy_(array, non_blocking=array.is_cuda)
+
+
+def _is_raw_memory(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    return plain and tensor.is_contiguous() and tensor.data_ptr() != 0 and tensor.numel() > 0
 
 
 def as_float64(tensor: torch.Tensor) -> NDArray[np.float64]:
