@@ -80,8 +80,8 @@ class Mirror(Sink):
                 elif moved := download.move_aside(mirror):
                     console.say(f"the mirror's old run is now {moved}")
             except StorageError as error:
-                if fresh or not download.has_resume_point(folder):
-                    stake = "may hold a run to move aside" if fresh else f"may hold a resume point, and {path} has none"
+                if fresh or not download.can_go_on_alone(folder):
+                    stake = "may hold a run to move aside" if fresh else f"may hold a resume point that {path} lacks"
                     raise StorageError(
                         f"{error} The mirror {stake}, so the run does not start. Check the URL, the credentials and "
                         "the network, or leave Mirror out."

@@ -19,6 +19,7 @@ class Backend:
         self._root = root.rstrip("/") + "/"
         # fsspec's object stores are its asynchronous ones. They have no folders, and an object appears whole.
         self._has_folders = not self._fs.async_impl
+        self._is_local = getattr(self._fs, "local_file", False)
 
     def answer(self, request: str, *arguments: Any) -> Any:
         self._fs.invalidate_cache()
@@ -47,11 +48,11 @@ class Backend:
         temporary = f"{folder}/{files.TEMPORARY}{base}"
         self._fs.makedirs(folder, exist_ok=True)
         self._fs.put_file(path, temporary)
-        if self._fs.local_file:
+        if self._is_local:
             with open(temporary, "rb") as file:
                 files.sync(file.fileno())
         self._fs.mv(temporary, self._root + name)
-        if self._fs.local_file:
+        if self._is_local:
             files.sync_directory(Path(folder))
 
     def move(self, name: str, target: str) -> None:

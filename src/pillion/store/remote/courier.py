@@ -20,6 +20,8 @@ from pillion.store.remote.backend import Backend
 Reply = dict[str, Any]
 """Either a `value`, or the `error` with its `kind`."""
 
+_START_SECONDS = 120.0  # importing a cloud client from a cluster's file system can be slow
+
 
 class Courier:
     """Each request runs on a thread, which is left behind if it hangs."""
@@ -52,42 +54,46 @@ class Courier:
 
 
 class CourierProcess(Courier):
-    """Starts its process when it is needed, and another after one that hung or died."""
+    """Starts another process after one that hung or died."""
 
-    _process: "subprocess.Popen[str] | None" = None
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        super().__init__(url, options)
+        self._process: subprocess.Popen[str] | None = None
+        self._is_ready = False
+        with contextlib.suppress(OSError):  # now, since a loader that forked meanwhile would inherit its pipes
+            self._process = _start()
 
     def ask(self, request: list[Any], seconds: float) -> Reply:
-        if self._process is None:
-            started = super().ask([], max(seconds, _START_SECONDS))
-            if "error" in started:
-                return started
+        if not self._is_ready:
+            import fsspec
+
+            # Not as arguments, which `ps` shows.
+            reply = super().ask([self._url, self._options, fsspec.config.conf], max(seconds, _START_SECONDS))
+            if "error" in reply:
+                return reply
+            self._is_ready = True
         return super().ask(request, seconds)
 
     def close(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self._is_ready = self._process, None, False
         if process:
             process.kill()
             with contextlib.suppress(OSError), process:  # closes the pipes, and waits
                 pass
 
     def _carry(self, request: list[Any]) -> Reply:
-        import fsspec
-
-        process = self._process
+        process = None
         try:
-            if process is None:
-                process = self._process = _start()
-                request = [self._url, self._options, fsspec.config.conf]  # not as arguments, which `ps` shows
+            process = self._process = self._process or _start()
             assert process.stdin and process.stdout
             _send(process.stdin, request)
-            return json.loads(process.stdout.readline())
+            if not (line := process.stdout.readline()):
+                raise ChildProcessError("the process that moves the files has ended")
+            return json.loads(line)
         except (OSError, ValueError, TypeError) as error:
             if process is self._process:
                 self.close()
-            return {"kind": type(error).__name__, "error": f"the process that moves the files ended ({error})"}
-
-
-_START_SECONDS = 120.0  # importing a cloud client from a cluster's file system can be slow
+            return {"kind": type(error).__name__, "error": str(error)}
 
 
 def _start() -> "subprocess.Popen[str]":

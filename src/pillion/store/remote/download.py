@@ -9,7 +9,8 @@ import xxhash
 
 from pillion import console
 from pillion.errors import CorruptCheckpoint, UsageError
-from pillion.store import commit, files, manifest, tensorfile
+from pillion.events import Saved
+from pillion.store import commit, files, lineage, manifest, tensorfile
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
 from pillion.store.remote import layout
@@ -90,19 +91,29 @@ def fetch_file(storage: Storage, checkpoint: SavedCheckpoint, name: str, path: P
     """One file of a checkpoint, verified. One that an earlier try left whole is kept."""
     key, expected = f"checkpoints/{checkpoint.name}/{name}", checkpoint.manifest["files"][name]
 
-    def is_whole() -> bool:
-        with files.explained("read", path):
-            return path.is_file() and tensorfile.checksum(path) == expected["checksum"]
-
-    if not is_whole():
+    if not is_whole(path, expected):
         if not storage.get(key, path, expected["size"]):
             raise CorruptCheckpoint(f"{storage.shown}/{key} is missing.")
-        if not is_whole():
+        if not is_whole(path, expected):
             raise CorruptCheckpoint(f"{storage.shown}/{key} is damaged: its checksum is wrong.")
 
 
-def has_resume_point(folder: RunFolder) -> bool:
-    return any(map(layout.is_resume_point, readable(folder)))
+def is_whole(path: Path, expected: manifest.FileRecord) -> bool:
+    with files.explained("read", path):
+        return path.is_file() and tensorfile.checksum(path) == expected["checksum"]
+
+
+def can_go_on_alone(folder: RunFolder) -> bool:
+    """Whether the folder has a resume point, and no half-done download has brought word of a later one."""
+    saved = readable(folder)
+    if not any(map(layout.is_resume_point, saved)):
+        return False
+    for segment in lineage.segments(folder)[-1:]:
+        saves = (event for event in lineage.read_backwards(segment.path) if isinstance(event, Saved))
+        inherited = (segment.start.parent or {}).get("checkpoint")
+        last = next((event.checkpoint for event in saves if event.kind == "resume"), inherited)
+        return last is None or layout.order(last) <= layout.order(saved[-1].name)
+    return True
 
 
 def readable(folder: RunFolder) -> list[SavedCheckpoint]:

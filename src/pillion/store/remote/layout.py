@@ -114,7 +114,7 @@ def checkpoints(storage: Storage, sizes: dict[str, int], root: Path) -> tuple[li
 
 def order(name: str) -> tuple[int, ...]:
     """A checkpoint's attempt and serial number."""
-    return tuple(int(number) for number in name.split("-")[2:])
+    return tuple(int(number) for number in re.findall(r"[0-9]+", name)[1:])
 
 
 def is_resume_point(checkpoint: SavedCheckpoint) -> bool:

@@ -19,7 +19,7 @@ TIMEOUT = 30.0
 
 _SLOWEST = 1 << 18  # bytes a second
 _IN_PROCESS = ("file", "local", "memory")
-_LOGIN = re.compile(r"(?<=://)([^/:]*:(?!\d+/).*|[^/]*)@")
+_LOGIN = re.compile(r"(?<=://)([^/:]*:.*|[^/]*)@")
 _QUERY = re.compile(r"\?(.*=.*)")
 _UNSAFE = re.compile(r"(^|/)\.{0,2}(/|$)|[\\\x00-\x1f\ud800-\udfff]")
 
@@ -134,7 +134,7 @@ class Storage:
 def _secrets(url: str, options: object) -> Iterator[str]:
     """What a client's error might repeat: the URL's login and query, and the options that are not addresses."""
     for match in (_LOGIN.search(url), _QUERY.search(url)):
-        for text in (match[1], *re.split(r"[:/&=]", match[1])) if match else ():
+        for text in (match[1], match[1].partition(":")[2], *re.split(r"[:/&=]", match[1])) if match else ():
             yield from (text, unquote(text))
     if isinstance(options, str):
         yield from _secrets(options, None) if "://" in options else [options]

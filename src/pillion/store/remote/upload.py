@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from pillion.errors import CorruptCheckpoint, PillionError
+from pillion.errors import PillionError
 from pillion.events import End
 from pillion.store import files, lineage, manifest, retention
 from pillion.store.checkpoint import SavedCheckpoint
@@ -173,9 +173,8 @@ class Upload:
 
     def _send_checkpoint(self, checkpoint: SavedCheckpoint) -> None:
         began, name, records = time.monotonic(), checkpoint.name, checkpoint.manifest["files"]
-        try:
-            checkpoint.verify()
-        except CorruptCheckpoint:
+        # Not `verify`, whose threads cannot start if the run is being closed by the interpreter's exit.
+        if not all(download.is_whole(checkpoint.path / file, record) for file, record in records.items()):
             self._settled.add(name)
             self._warn(f"{self._folder.checkpoints / name} is damaged, so it is not sent to {self._storage.shown}.")
             return
@@ -210,11 +209,12 @@ class Upload:
 
     def _clear_debris(self, batch: list[SavedCheckpoint]) -> None:
         for match in filter(None, map(layout.CHECKPOINT.fullmatch, list(self._sizes))):
-            if match[3] == layout.PENDING and all(each.name != match[1] for each in batch):
+            is_note = match[3].removeprefix(files.TEMPORARY) == layout.PENDING
+            if is_note and all(each.name != match[1] for each in batch):
                 if _key(match[1], manifest.NAME) in self._sizes:
                     self._delete(match[0])
                 else:
-                    self._remove(match[1], layout.read_names(self._storage, match[0]) or [])
+                    self._remove(match[1], layout.read_names(self._storage, _key(match[1], layout.PENDING)) or [])
 
     def _remove(self, checkpoint: str, names: list[str]) -> None:
         for name in (*names, layout.PINS, manifest.NAME, layout.PENDING):
