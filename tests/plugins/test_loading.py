@@ -77,7 +77,7 @@ def test_each_format_gives_the_same_plugins_however_it_is_saved(tmp_path, form, 
 
 
 def test_a_file_pasted_from_a_web_page_or_indented_with_tabs_reads_the_same(tmp_path):
-    (plugin,) = load(tmp_path, "p.yaml", "```yaml\nplugins:\n\t-\xa0name:\xa0ema\n\t  of: a\xa0b\n```\n")
+    (plugin,) = load(tmp_path, "p.yaml", "```yaml\nplugins:\n\t-\xa0name:\xa0ema\n\t\tof: a\xa0b\n```\n")
     assert repr(plugin) == repr(pillion.EMA(of="a\xa0b"))
 
 

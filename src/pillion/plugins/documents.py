@@ -57,7 +57,7 @@ def _text(data: bytes) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252")  # what Windows calls ANSI
     text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " ").expandtabs(4), _FENCE.sub("", text))
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " ").expandtabs(2), _FENCE.sub("", text))
 
 
 def _require_modest(document: Any) -> None:
