@@ -204,7 +204,7 @@ def test_a_path_that_holds_no_run_gets_one_clear_line(command, tmp_path, monkeyp
     Path("empty").mkdir()
     Path("file").write_text("text")
     Path("loop").symlink_to("loop")
-    for path in ("missing", "empty", "file", "file/below", "loop", "none-*", "x" * 300):
+    for path in ("missing", "empty", "file", "file/below", "loop", "none-*", "x" * 300, "~nobody-by-this-name"):
         result = call(command, path, *(["new"] if command == "fork" else []))
         assert (result.code, result.out) == (2, "")
         assert re.fullmatch(r"pillion: .* holds no run: .*\n", result.err)
