@@ -6,10 +6,10 @@ from typing import Any
 
 from pillion.events import Audit, Notice, Position, RolledBack, Scores, Skip
 from pillion.history import goodput, table
+from pillion.history.checkpoints import readable
 from pillion.history.columns import E
 from pillion.history.interest import ranked
 from pillion.history.outline import Outline
-from pillion.history.reader import History
 from pillion.history.table import Mode
 from pillion.store.checkpoint import SavedCheckpoint
 
@@ -19,7 +19,7 @@ _NOTICES = 50
 
 
 def details(outline: Outline) -> dict[str, Any]:
-    attempts, checkpoints = goodput.attempts(outline), History(outline.folder.path).checkpoints()
+    attempts, checkpoints = goodput.attempts(outline), readable(outline.folder)
     last, metrics = outline.last_values(), []
     modes = score_modes(outline, checkpoints)
     for name, interest in ranked(outline).items():

@@ -9,15 +9,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pillion.errors import CorruptCheckpoint, NotFound, PillionError, UsageError, did_you_mean, listing, warn
+from pillion.errors import NotFound, PillionError, UsageError, did_you_mean, listing, warn
 from pillion.events import Event, Status
 from pillion.frameworks import registry
 from pillion.history import columns
+from pillion.history.checkpoints import readable
 from pillion.history.outline import Outline
 from pillion.state import restore
 from pillion.state.decode import decode_part
 from pillion.store import lineage
-from pillion.store.checkpoint import ArrayReader, SavedCheckpoint, checkpoint_paths
+from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 from pillion.store.folder import RunFolder
 
 At = Literal["latest", "best"] | int | SavedCheckpoint
@@ -92,14 +93,7 @@ class History:
 
     def checkpoints(self) -> list[SavedCheckpoint]:
         """Oldest first."""
-        found = []
-        for path in checkpoint_paths(self._folder.checkpoints):
-            try:
-                found.append(SavedCheckpoint(path))
-            except CorruptCheckpoint as error:
-                if path.exists():  # else the live run has just pruned it
-                    warn(f"{error} That checkpoint is left out.")
-        return found
+        return readable(self._folder)
 
     def checkpoint(self, at: At = "latest") -> SavedCheckpoint:
         """The checkpoint that `load` would read."""
