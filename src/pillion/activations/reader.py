@@ -62,7 +62,8 @@ class _Record:
 
         return restore.build(decode(self.structure, array), framework)
 
-    def _read_into(self, offset: int, checksum: str, out: NDArray[Any]) -> None:
+    def _read_into(self, offset: int, checksum: str, out: NDArray[Any], region: None = None) -> None:
+        """Always whole: a capture is never read into a sharded array."""
         data = dtypes.as_bytes(out).data
         with files.explained("read", self.path), self.path.open("rb") as file:
             file.seek(offset)
