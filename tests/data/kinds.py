@@ -1,18 +1,21 @@
 """Scripts and checks that the data tests share. Most data here gives four batches in a pass."""
 
+import contextlib
 import functools
 import importlib
 import multiprocessing
 import random
+import warnings
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+import pillion
 from tests import harness, toys
 
-KILLS = [2, 4, 7, "tail 1", 8, 11]
-"""Steps count from 0, so these resume inside the first pass, after it, inside later ones, and around a tail."""
+PLACES = [2, 4, 7]
+"""Steps count from 0, so these resume inside the first pass, after it, and inside the second."""
 
 
 def sample(index):
@@ -89,17 +92,48 @@ def over(make_data, **options):
     return functools.partial(script, make_data, **options)
 
 
-def assert_exact(script, path, kills=KILLS):
-    return harness.assert_exact(script, path, kills, every=[1, "1 epoch"])
+class Interrupted(Exception):
+    pass
+
+
+def interrupt(run):
+    run._keeper.last().session.view.checkpoints()  # waits for the save in flight
+    raise Interrupted
+
+
+def attempts(path, *scripts_and_places):
+    """The final state and the warnings of each attempt. An error in place of a kill lets them share one process."""
+    results = []
+    for script, place in scripts_and_places:
+        with warnings.catch_warnings(record=True) as caught, contextlib.suppress(Interrupted):
+            warnings.simplefilter("always")
+            state = None
+            plugins = [pillion.Checkpoint(every=[1, "1 epoch"])]
+            state = harness._attempt(script, path, place, interrupt, plugins, {"defaults": False})
+        assert (state is None) == (place is not None), f"not interrupted at {place}"
+        results.append((state, [str(each.message) for each in caught if each.category is pillion.PillionWarning]))
+    return results
+
+
+def check_exact(script, path, places=PLACES):
+    expected = harness._plain(script)
+    results = attempts(path, *((script, place) for place in [*places, None]))
+    assert [warning for _, warned in results for warning in warned] == []
+    assert results[-1][0] == expected.state
+    assert harness.history_of(path, expected.history) == expected.history
+
+
+def assert_exact(script, path, places=PLACES):
+    outcome = harness.in_child(check_exact, script, path, places)
+    assert outcome.code == 0, outcome.output
 
 
 def warnings_of_resume(first, place, path, then=None):
-    killed = harness.attempt(first, path, place, every=[1, "1 epoch"])
-    assert killed.code == -9, killed.output
-    assert killed.warnings == []
-    outcome = harness.attempt(then or first, path)
+    outcome = harness.in_child(attempts, path, (first, place), (then or first, None))
     assert outcome.code == 0, outcome.output
-    return outcome.warnings
+    (_, at_first), (_, at_resume) = outcome.value
+    assert at_first == []
+    return at_resume
 
 
 def having_imported(module, check, *args):

@@ -76,6 +76,14 @@ def test_tracked_data_that_is_shuffled_in_place_is_exact(path):
     assert_exact(over(index_array, head=shuffle, to_batch=batch, track=True), path)
 
 
+def refill(data, _):
+    data[:] = np.random.randint(100, size=data.shape)
+
+
+def test_an_array_that_the_head_fills_anew_is_exact(path):
+    assert_exact(over(index_array, head=refill, to_batch=batch), path)
+
+
 def cycled():
     loader = toys.noisy_loader(6)
     while True:

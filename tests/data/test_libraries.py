@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests import harness, toys
-from tests.data.kinds import Buffered, Samples, assert_exact, batch, having_imported, over
+from tests.data.kinds import Buffered, Samples, batch, check_exact, having_imported, over
 from tests.data.test_replay import PERSISTENT, Cursor, Forgetful, Pending
 
 
 def check_all(cases, folder):
     for name, script in cases.items():
         print("checking", name, flush=True)
-        assert_exact(script, folder / name)
+        check_exact(script, folder / name, [4, 7])
 
 
 def stateful(make_dataset, **options):
@@ -64,7 +64,7 @@ def check_torchdata(folder):
         "stream with a partial state": over(of(ForgetfulStream, batch_size=None, num_workers=1)),
     }
     check_all(cases, folder)
-    assert_exact(pulls_by_hand, folder / "by hand", [3, 8])
+    check_exact(pulls_by_hand, folder / "by hand", [3, 8])
     script = functools.partial(toys.over, of(functools.partial(Cursor, 40), num_workers=2), epochs=1)
     output = harness.assert_exact(script, folder / "jump", [16]).output
     assert "loaded 0.20" in output and "loaded 0.1\n" not in output and "replay" not in output

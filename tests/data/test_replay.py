@@ -44,6 +44,24 @@ class Uneven(Buffered):
         return itertools.islice(super().__iter__(), 6 if worker else 2)
 
 
+class Caches(IterableDataset):
+    def __init__(self, size):
+        self.size, self.is_cached = size, False
+
+    def __iter__(self):
+        if not self.is_cached:
+            self.samples, self.is_cached = [sample(index) for index in range(self.size)], True
+        return iter(self.samples)
+
+
+def sparse_batches():
+    return [tuple(each.to_sparse() for each in batch(indices)) for indices in pairs(range(8))]
+
+
+def to_dense(item):
+    return [each.to_dense() for each in item]
+
+
 def generated():
     for indices in pairs(np.random.permutation(8)):
         yield batch(indices, torch.randn(()))
@@ -120,6 +138,8 @@ CASES = {
     "workers that end at different times": over(streamed(Uneven, size=14, **PERSISTENT)),
     "stream that remembers": over(streamed(Reshuffles)),
     "stream that remembers, persistent": over(streamed(Reshuffles, **PERSISTENT)),
+    "stream that fills a cache": over(streamed(Caches)),
+    "sparse tensors": over(sparse_batches, to_batch=to_dense),
     "generator": over(generated, anew=True),
     "iterator built in the head": over(OneShot, anew=True),
     "subclass": over(functools.partial(subclass, Scaled, **PERSISTENT)),
@@ -315,6 +335,20 @@ def test_a_state_of_its_own_spares_all_but_the_batch_that_is_checked(path):
     ]
 
 
+def accumulates(make_data, run, here):
+    model, optimizer = toys.learner()
+    run.track(model=model, optimizer=optimizer)
+    for group in run.batches(make_data(), epochs=3, accumulate=3):
+        toys.update(run, model, optimizer, [torch.cat(column) for column in zip(*group, strict=True)])
+        here(run.step)
+    return model
+
+
+@pytest.mark.parametrize("make_data", [streamed(Cursor), Sticky, streamed(num_workers=1, persistent_workers=True)])
+def test_a_last_short_group_has_used_the_data_up(make_data, path):
+    assert_exact(functools.partial(accumulates, make_data), path, [1, 2, 4, 5])
+
+
 def permutes_with_a_key(run, here):
     import jax
 
@@ -330,7 +364,7 @@ def permutes_with_a_key(run, here):
 
 
 def test_a_permutation_drawn_from_a_tracked_jax_key_comes_back(path):
-    assert_exact(permutes_with_a_key, path, [7])
+    harness.assert_exact(permutes_with_a_key, path, [7])
 
 
 def test_a_long_replay_shows_its_progress(path, monkeypatch, capsys):

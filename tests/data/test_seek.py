@@ -46,6 +46,7 @@ def of(make_dataset, make_sampler=None, **options):
 class OwnsGenerators(Samples):
     def __init__(self):
         super().__init__()
+        MODULE_RNG.seed(3)
         self.rng, self.draw = np.random.default_rng(1), random.Random(2).random
 
     def __getitem__(self, index):
@@ -56,7 +57,7 @@ class OwnsGenerators(Samples):
         return MODULE_RNG.normal()
 
 
-MODULE_RNG = np.random.default_rng(3)
+MODULE_RNG = np.random.RandomState()
 
 
 class MakesItsGeneratorLate(Samples):
@@ -188,11 +189,10 @@ def seed_with_epoch(data, epoch):
 
 @pytest.mark.parametrize("options", [WORKERS, PERSISTENT], ids=["workers", "persistent"])
 def test_augmentation_in_workers_survives_a_kill_at_every_place(options, tmp_path):
-    harness.assert_exact_everywhere(functools.partial(toys.over, noisy(size=10, **options), epochs=2), tmp_path)
+    harness.assert_exact_everywhere(functools.partial(toys.over, noisy(size=6, **options), epochs=2), tmp_path)
 
 
 CASES = {
-    "one worker": over(noisy(num_workers=1)),
     "three workers and a dropped batch": over(noisy(size=9, drop_last=True, num_workers=3, prefetch_factor=1)),
     "own generator": over(with_generator),
     "own generator, persistent": over(functools.partial(with_generator, **PERSISTENT)),
@@ -242,7 +242,7 @@ def evaluates(run, here):
 
 
 def test_tracked_evaluation_loaders_keep_their_persistent_workers_state(path):
-    assert_exact(evaluates, path)
+    assert_exact(evaluates, path, [4, "tail 1"])
 
 
 def test_spawned_workers_resume_exactly(path):

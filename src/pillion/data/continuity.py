@@ -16,6 +16,8 @@ class Outline:
     """Whether another number of workers would give other items."""
     steady: bool | None = None
     """Whether the size and the subset are the same in every epoch. It takes two to see."""
+    is_open: bool = True
+    """Whether its pass is under way, so that a resume would land inside it."""
 
     def change_from(self, before: "Outline") -> str | None:
         if self.size and before.size and self.size != before.size:
@@ -79,7 +81,12 @@ class Continuity:
             self.report(reason)
 
     def kinds(self) -> set[tuple[int, str]]:
-        return {(phase, each.kind) for (phase, _), each in self._outlines.items() if each.steady is None and each.size}
+        """The types of data whose age a resume has to know, since only one pass over them has been seen."""
+        return {
+            (phase, each.kind)
+            for (phase, _), each in self._outlines.items()
+            if each.steady is None and each.size and not each.is_open
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"outlines": {key: asdict(each) for key, each in self._outlines.items()}, "doubts": self._doubts}

@@ -104,7 +104,8 @@ class Carried:
         """Called as the script comes to a loop, before any head has run."""
         self._entries = {key: _Entry(*entry) for key, entry in saved["entries"].items()}
         self.continuity.load_state_dict(saved["continuity"])
-        wanted = {(entry.phase, entry.kind) for entry in self._entries.values()} | self.continuity.kinds()
+        wanted = {(entry.phase, entry.kind) for entry in self._entries.values() if entry.state is not None}
+        wanted |= self.continuity.kinds()
         for phase in {phase for phase, _ in wanted} - self._censuses.keys():
             self._censuses[phase] = Census({kind for each, kind in wanted if each == phase})
 

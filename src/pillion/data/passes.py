@@ -1,5 +1,6 @@
 """One pass over the data. Picks the cheapest exact way to come back to a position in it."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, Protocol
@@ -26,6 +27,7 @@ class Host(Protocol):
 
     tracked: Any
     cursor: Any
+    auditor: Any
     carried: Carried
     resumed: bool
 
@@ -52,10 +54,15 @@ def _samplers_of(data: Any) -> list[Any]:
     return list({id(each): each for each in found if each is not None}.values())
 
 
+def _report(host: Host, reason: str) -> None:
+    host.auditor.data_differs = True
+    host.warn(f"The resume is not exact: {reason}")
+
+
 class Pass:
     def __init__(self, data: Any, host: Host) -> None:
         self._host, self._continuity = host, host.carried.continuity
-        self._continuity.report = lambda reason: host.warn(f"The resume is not exact: {reason}")
+        self._continuity.report = functools.partial(_report, host)
         self._key = len(host.cursor.phases), host.cursor.passes
         self._survey = found = survey.Survey(data, host.tracked)
         self._items: Iterator[Any] | None = None
@@ -131,7 +138,7 @@ class Pass:
             driver.stop()
             driver.in_pass = False
         self._outline.workers_matter |= self._workers_have_drawn()
-        self._items = None
+        self._items, self._outline.is_open = None, False
 
     def _choose_feed(self, data: Any) -> Feed:
         found = self._survey
@@ -207,8 +214,7 @@ class Pass:
         return digest(self._opening.get(path))
 
     def _fields(self) -> Slots:
-        others = (":workers", ":state_dict()")
-        return {path: slot for path, slot in self._slots.items() if ":" in path and not path.endswith(others)}
+        return {path: slot for path, slot in self._slots.items() if path in self._survey.fields}
 
     def _workers_have_drawn(self) -> bool:
         return any(driver.has_drawn for driver in self._survey.drivers.values())

@@ -32,7 +32,7 @@ class Recorder:
         self.count = 0
         self._watched = watched
         self._items: Iterator[Any] = iter(())
-        self._exhausted = False
+        self.exhausted = False
         self._opening: States = {}
         self._left_at: States = {}
         """Each generator's state after the data last drew from it."""
@@ -55,7 +55,7 @@ class Recorder:
     def __next__(self) -> Any:
         before = generators.read(self._watched)
         if (item := next(self._items, _END)) is _END:
-            self._exhausted = True
+            self.exhausted = True
             raise StopIteration
         self._last = Fingerprint(item)
         drawn, interleaved = self._drawn(before)
@@ -69,7 +69,7 @@ class Recorder:
     def position(self) -> dict[str, Any]:
         return {
             "count": self.count,
-            "exhausted": self._exhausted,
+            "exhausted": self.exhausted,
             "opening": self._opening,
             "first": self._first,
             "recent": [(number, states, str(item)) for number, states, item in self._recent],
@@ -78,7 +78,7 @@ class Recorder:
 
     def take_up(self, position: dict[str, Any], items: Iterator[Any], count: int = 0) -> None:
         """Adopt the notes of an earlier attempt, for `items` that have got as far as `count`."""
-        self._items, self.count, self._exhausted = items, count, False
+        self._items, self.count, self.exhausted = items, count, False
         self._opening, self._first, self._last = position["opening"], position["first"], position["last"]
         self._recent = deque((_Draw(*draw) for draw in position["recent"]), REMEMBERED_DRAWS)
 
@@ -106,8 +106,8 @@ class Recorder:
             self.count += 1
             progress.show(self.count)
         if position["exhausted"]:
-            self._exhausted = next(self._items, _END) is _END
-        return list(kept), same and self._exhausted == position["exhausted"]
+            self.exhausted = next(self._items, _END) is _END
+        return list(kept), same and self.exhausted == position["exhausted"]
 
     def _drawn(self, before: States) -> tuple[States, bool]:
         """The earlier states of the generators that have moved, and whether anything else had moved one before."""

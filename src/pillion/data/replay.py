@@ -59,7 +59,7 @@ class ReplayFeed:
 
     def _items(self) -> Iterator[Any]:
         recorder = self._recorder
-        while True:
+        while not recorder.exhausted:
             bookmark = self._mark() if self._read_state and recorder.count else None
             try:
                 item = [next(recorder)]

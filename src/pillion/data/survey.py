@@ -3,14 +3,18 @@
 import contextlib
 import gc
 import itertools
+import math
 import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import numpy as np
+
 from pillion.data.continuity import Outline
 from pillion.data.fingerprint import Fingerprint
 from pillion.data.hidden import Hidden
+from pillion.errors import Untrackable
 from pillion.frameworks import fields, generators, registry
 from pillion.frameworks.base import Companion, Loader, Slot
 from pillion.frameworks.reach import package_of, reached_from
@@ -19,7 +23,6 @@ from pillion.frameworks.selection import Attributes
 _LONGEST_ORDER = 1 << 24
 _LONGEST_LIST = 1 << 16
 """In a stream, where a longer one is more likely the data than its order."""
-_LARGEST_HELD = 1 << 26
 _PLAIN_ITERATORS: tuple[type, ...] = (itertools.cycle, itertools.count, type(iter([])), type(iter(range(0))))
 
 SHARED_ITERATOR = (
@@ -49,25 +52,14 @@ class Survey:
         self.caveat: str | None = None
         self.loaders = {path: each for path, each in self._reached.items() if fields.is_loader(each)}
         self.drivers = {path: driver for path, each in self.loaders.items() if (driver := self._drive(path, each))}
+        self._keepers = list(fields.keepers(self._reached))
+        self.fields = dict(self._find_fields())
 
     def hidden(self) -> dict[str, Hidden]:
         """Objects' own states come first, since loading one may set the rest."""
-        reached, found = self._reached, {}
-        keepers = fields.keepers(reached)
-        selections = [each for each in _within(self._tracked.things) if isinstance(each, Attributes)]
-        selected = {(id(each.owner), name) for each in selections for name in each.names}
-        for path in keepers:
-            if not self.is_tracked(reached[path]):
-                found[f"{path}:state_dict()"] = Hidden(_own_state(reached[path]), reached[path])
-        for path, owner in reached.items():
-            if fields.is_producer(owner):
-                most = _LONGEST_ORDER if path.endswith("sampler") else _LONGEST_LIST
-                # Restoring a tracked stream loads a state into it, which its next pass must not begin from.
-                loaded = path in keepers and self.is_tracked(owner)
-                for name, slot in fields.fields_of(owner, most):
-                    pending = vars(owner)[name] is None or isinstance(vars(owner)[name], dict)
-                    if (id(owner), name) not in selected:
-                        found[f"{path}:{name}"] = Hidden(slot, owner, always=loaded and pending)
+        owners = {path: self._reached[path] for path in self._keepers if not self.is_tracked(self._reached[path])}
+        found = {f"{path}:state_dict()": Hidden(_own_state(owner), owner) for path, owner in owners.items()}
+        found |= self.fields
         for path, slot in generators.slots_of(self.generators).items():
             found[path] = Hidden(slot, self.generators[path])
         for path, driver in self.drivers.items():
@@ -82,9 +74,7 @@ class Survey:
             size = f"{samples} samples" + (f" in batches of {loader.batch_size}" if loader.batch_size else "")
         subsets = [each for each in self._subsets() if not self.is_tracked(each)]
         subset = str(Fingerprint([str(Fingerprint(each, width=64)) for each in subsets])) if subsets else None
-        streams = loader is not None and any(
-            kind.__name__ == "IterableDataset" for kind in type(loader.dataset).__mro__
-        )
+        streams = loader is not None and _is_streamed(loader)
         return Outline(
             type(self.source).__name__, size, subset, loader.num_workers if loader is not None else 0, streams
         )
@@ -100,17 +90,19 @@ class Survey:
     def doubts(self, memory: list[Any]) -> Iterator[str]:
         """Compares with what the last epoch's pass left in `memory`, and leaves the same for the next."""
         earlier, memory[:] = [(reference(), mark) for reference, mark in memory], []
-        kept = [f"{path}." for path in fields.keepers(self._reached)]
+        kept = tuple(f"{path}." for path in self._keepers)
         for path, each in self._reached.items():
-            if _is_iterator(each) and not path.startswith(tuple(kept)):
+            if _is_iterator(each) and not path.startswith(kept):
                 if any(each is other for other, _ in earlier) and _holds_a_position(each):
                     yield SHARED_ITERATOR
                 memory.append((_reference(each), None))
         for each in map(_memory, [*self._orders(), *self._subsets()]):
-            mark = str(Fingerprint(each, width=64))
-            if any(each is other and mark != before for other, before in earlier) and not self.is_tracked(each):
-                yield SHUFFLED_IN_PLACE
-            memory.append((_reference(each), mark))
+            if (content := _content(each)) is not None:
+                order = str(Fingerprint(each, width=64))
+                before = next((marks for other, marks in earlier if other is each), None)
+                if before and before[0] == content and before[1] != order and not self.is_tracked(each):
+                    yield SHUFFLED_IN_PLACE
+                memory.append((_reference(each), (content, order)))
 
     def has_new_generator(self) -> bool:
         now = generators.owned_by(self._data)
@@ -143,11 +135,44 @@ class Survey:
         data = self._data
         if type(data) is not list or not data:
             return [data] if registry.of_array(data) else []
-        size = len(data) * sum(
-            each.nbytes for each in _within(data[0]) if registry.of_array(each) and _memory(each) is each
+        arrays = [each for each in _within(data[0]) if registry.of_array(each)]
+        own = sum(math.prod(each.shape) for each in arrays if _memory(each) is each)
+        # A list can only be recognised by keeping it alive, which a large one must not be.
+        return (
+            [data, *(each for each in arrays if _memory(each) is not each)] if own * len(data) <= _LONGEST_ORDER else []
         )
-        views = [data[0]] if registry.of_array(data[0]) and _memory(data[0]) is not data[0] else []
-        return [*views, data] if size < _LARGEST_HELD else views  # a list can only be remembered by keeping it alive
+
+    def _find_fields(self) -> Iterator[tuple[str, Hidden]]:
+        selections = [each for each in _within(self._tracked.things) if isinstance(each, Attributes)]
+        selected = {(id(each.owner), name) for each in selections for name in each.names}
+        indexed = tuple(f"{path}.dataset." for path, each in self.loaders.items() if not _is_streamed(each))
+        for path, owner in self._reached.items():
+            if fields.is_producer(owner) and not f"{path}.".startswith(indexed):
+                # Restoring a tracked stream loads a state into it, which its next pass must not begin from.
+                loaded = path in self._keepers and self.is_tracked(owner)
+                for name, slot in fields.fields_of(
+                    owner, _LONGEST_ORDER if path.endswith("sampler") else _LONGEST_LIST
+                ):
+                    if (id(owner), name) not in selected:
+                        pending = vars(owner)[name] is None or isinstance(vars(owner)[name], dict)
+                        yield f"{path}:{name}", Hidden(slot, owner, always=loaded and pending)
+
+
+def _is_streamed(loader: Any) -> bool:
+    return any(kind.__name__ == "IterableDataset" for kind in type(loader.dataset).__mro__)
+
+
+def _content(stored: Any) -> Any:
+    """A mark that shuffling leaves as it is. None where it would cost too much."""
+    if type(stored) is list:
+        return sum(map(id, stored))
+    framework = registry.of_array(stored)
+    if not (framework and framework.mutable and framework.is_plain_array(stored)):
+        return None
+    with contextlib.suppress(Untrackable):
+        if framework.describe(stored).nbytes <= _LONGEST_ORDER:
+            return int(np.frombuffer(framework.to_numpy(stored).tobytes(), np.uint8).sum())
+    return None
 
 
 def length_of(data: Any) -> int | None:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import marshal
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from pillion.frameworks.reach import package_of, reached_from
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _LOADER_PACKAGES = ("torch", "torchdata")
-_NO_PRODUCERS = ("_io", "builtins", "grain", "pandas", "pillion", "pyarrow", "tqdm")
+_NO_PRODUCERS = {*sys.stdlib_module_names, "grain", "pandas", "pillion", "pyarrow", "tqdm"}
 _SEQUENCES = (list, tuple, set, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 
@@ -154,7 +155,10 @@ def of_producers(objects: Mapping[str, Any], most: int) -> dict[str, Slot]:
 
 
 def fields_of(owner: Any, most: int) -> Iterator[tuple[str, Slot]]:
-    """Its counters and flags, and its lists of up to `most` indices or names, which it may shuffle in place."""
+    """Its counters, and its lists of up to `most` indices or names, which it may shuffle in place.
+
+    Flags are left out: one typically says that a cache is filled, and the cache would not come back with it.
+    """
     keeps_state = own_state(owner) is not None
     if package_of(owner) in _LOADER_PACKAGES or is_loader(owner):
         most = 0
@@ -163,7 +167,7 @@ def fields_of(owner: Any, most: int) -> Iterator[tuple[str, Slot]]:
             continue
         # `load_state_dict` typically leaves its state in an attribute that is otherwise None, for `__iter__` to find.
         awaits_state = keeps_state and (value is None or type(value) in _MAPPINGS)
-        if type(value) in (bool, int) or awaits_state or _is_order(value, most):
+        if type(value) is int or awaits_state or _is_order(value, most):
             yield name, _Field(owner, name, most).slot
 
 
@@ -188,7 +192,7 @@ class _Field:
 
     def _get(self) -> tuple[Any, bool] | None:
         value = getattr(self._owner(), "__dict__", {}).get(self._name, self)
-        if value is None or type(value) in (bool, int):
+        if value is None or type(value) is int:
             return value, False
         try:
             return (copied(value), id(value) == self._original) if _is_order(value, self._most) else None

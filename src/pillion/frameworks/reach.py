@@ -50,7 +50,9 @@ def _children(value: Any) -> Children:
         return enumerate(value[: _WIDTH if len(value) <= _WIDTH else 1])
     if issubclass(kind, dict):
         return (
-            [(key, item) for key, item in value.items() if isinstance(key, str | int)] if len(value) <= _WIDTH else []
+            [(key, item) for key, item in list(value.items()) if isinstance(key, str | int)]
+            if len(value) <= _WIDTH
+            else []
         )
     if kind is functools.partial:
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
