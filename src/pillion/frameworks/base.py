@@ -303,7 +303,7 @@ class Framework(ABC):
         return None
 
     def assemble(self, array: Any) -> Any:
-        """A small array that may span processes, whole on each. Every rank has to call it."""
+        """An array that may span processes, whole on each. Every rank has to call it."""
         return array
 
     def pin(self, arrays: Sequence[Any]) -> Pin | None:

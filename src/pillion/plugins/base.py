@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
@@ -91,6 +91,13 @@ class Plugin:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def retention_of(plugins: Iterable[Plugin], checkpoints: Sequence[SavedCheckpoint]) -> Retention:
+    policy = Retention()
+    for each in plugins:
+        each.retain(policy, checkpoints)
+    return policy
 
 
 class Sink(Plugin):

@@ -43,5 +43,5 @@ class Histograms(Plugin):
             run.warn(f"Histograms(include={self.include!r}) matches no tracked weight. There are: {listing(weights)}.")
         for name in chosen:
             if framework := registry.of_array(weights[name]):
-                data = binning.histogram(framework.to_numpy(weights[name]), self.bins)
+                data = binning.histogram(framework.to_numpy(framework.assemble(weights[name])), self.bins)
                 run.record(Media(step=run.step, name=f"weight/histogram/{name}", kind="histogram", data=data))

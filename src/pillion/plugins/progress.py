@@ -52,7 +52,7 @@ class Progress(Sink):
     def on_loop(self, run: RunView) -> None:
         if position := run.position:
             self._pace, self._said_step = _Pace(position), position.step
-        if self.bar and self._line is None and is_terminal(sys.stderr):
+        if self.bar and run.is_main and self._line is None and is_terminal(sys.stderr):
             self._line = StatusLine()
 
     def on_close(self, run: RunView) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pillion.plugins.base import Plugin
+from pillion.plugins.base import Plugin, retention_of
 from pillion.plugins.view import RunView
 from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.retention import Retention
@@ -32,10 +32,7 @@ class Hooks:
         self.on_close = self._overriding("on_close")
 
     def retention(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
-        policy = Retention()
-        for each in self.plugins:
-            each.retain(policy, checkpoints)
-        return policy
+        return retention_of(self.plugins, checkpoints)
 
     def labels(self, run: RunView, kind: str) -> dict[str, Any]:
         return {key: value for hook in self._overriding("labels") for key, value in hook(run, kind).items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pillion.errors import CorruptCheckpoint, listing
-from pillion.events import End, Saved
+from pillion.events import End
 from pillion.group import Group, on_main, together
 from pillion.run.cursor import Cursor
 from pillion.state import restore
@@ -71,7 +71,7 @@ def find(folder: RunFolder, group: Group) -> Origin:
     if ruined:
         arrays = listing(ruined[0].manifest["nonfinite"], 4)
         origin.warnings.append(f"By step {ruined[0].step}, {arrays} had turned non-finite, so the run {start}.")
-    elif origin.latest is None and (lost := _last_saved(folder)):
+    elif origin.latest is None and (lost := lineage.last_saved(folder)):
         origin.warnings.append(f"{folder.checkpoints / lost} was saved and is gone, so the run {start}.")
     if origin.latest and (before := origin.latest.checkpoint.manifest["world_size"]) != group.size:
         origin.warnings.append(
@@ -87,14 +87,6 @@ def _read(path: Path, group: Group) -> SavedCheckpoint:
     found: list[SavedCheckpoint] = []
     together(group, "manifest", lambda: found.append(SavedCheckpoint(path)), lambda _: None)
     return found[0]
-
-
-def _last_saved(folder: RunFolder) -> str | None:
-    for segment in lineage.segments(folder)[-1:]:
-        saves = (event for event in lineage.read_backwards(segment.path) if isinstance(event, Saved))
-        inherited = (segment.start.parent or {}).get("checkpoint")
-        return next((event.checkpoint for event in saves if event.kind == "resume"), inherited)
-    return None
 
 
 def _find_earlier_phases(folder: RunFolder, origin: Origin, known: list[str], group: Group) -> None:

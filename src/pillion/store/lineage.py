@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import pydantic_core
 
-from pillion.events import EVENT_TYPES, Event, Metrics, Start
+from pillion.events import EVENT_TYPES, Event, Metrics, Saved, Start
 from pillion.store import files
 from pillion.store.folder import RunFolder
 
@@ -44,6 +44,15 @@ def leading_to(folder: RunFolder, start: Start | None, end: int | None) -> list[
             break
         start = start_of(folder, attempt)
     return found[::-1]
+
+
+def last_saved(folder: RunFolder) -> str | None:
+    """The newest resume point that the journal knows of, whether or not it is on disk."""
+    for segment in segments(folder)[-1:]:
+        saves = (event for event in read_backwards(segment.path) if isinstance(event, Saved))
+        inherited = (segment.start.parent or {}).get("checkpoint")
+        return next((event.checkpoint for event in saves if event.kind == "resume"), inherited)
+    return None
 
 
 def start_of(folder: RunFolder, attempt: int) -> Start | None:

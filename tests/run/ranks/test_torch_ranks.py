@@ -337,3 +337,16 @@ def count_messages(rank, path):
 def test_an_ordinary_step_sends_nothing(path):
     for at_start, at_end in values(on_ranks(count_messages, path)):
         assert at_start == at_end > 0
+
+
+def monitors():
+    return [pillion.Norms(every=1), pillion.Histograms(every=2)]
+
+
+def test_monitors_see_the_whole_of_a_sharded_model(path):
+    values(on_ranks(under_pillion, functools.partial(few_steps, "fsdp", 2), path, plugins=monitors))
+    run = pillion.open(path)
+    weights = [each for name, each in run.load("model").items() if name.endswith(("weight", "bias"))]
+    assert run.metric("weight/norm").values[-1] == pytest.approx(torch.nn.utils.get_total_norm(weights).item())
+    histograms = [each.data for each in run.events() if getattr(each, "name", "") == "weight/histogram/model.0.weight"]
+    assert sum(histograms[-1]["counts"]) == 32

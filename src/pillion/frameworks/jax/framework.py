@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from pillion.frameworks.base import (
@@ -53,6 +54,11 @@ class Jax(Framework):
         own = [each for each in arrays.raw(array).addressable_shards if turn is None or each.replica_id == 0]
         return [Shard(tuple(span.start or 0 for span in each.index), each.data) for each in own]
 
+    def assemble(self, array: Any) -> Any:
+        return (
+            array if self.shards(array) is None else jnp.asarray(multihost_utils.process_allgather(array, tiled=True))
+        )
+
     def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
         return arrays.build(saved, like)
 
@@ -80,8 +86,7 @@ class Jax(Framework):
         except ValueError:  # they lie on different devices
             found = np.array([_norms([array], order)[0] for array in arrays], np.float64)
         for index in np.flatnonzero(np.isinf(found)).tolist():  # the squares of finite values can overflow
-            if self.shards(arrays[index]) is None:
-                found[index] = careful_norm(self.to_numpy(arrays[index]), order)
+            found[index] = careful_norm(self.to_numpy(self.assemble(arrays[index])), order)
         return found
 
     def setting(self, path: Path, array: Any) -> float | None:

@@ -99,6 +99,8 @@ class Torch(Framework):
         return lambda: tensors.to_numpy(values).tobytes()
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
+        if any(map(distributed.is_dtensor, arrays)):  # one at a time, so that only one is ever gathered
+            return np.concatenate([norms.norms([self.assemble(each.detach())], order) for each in arrays])
         return norms.norms(arrays, order)
 
     def generator(self, value: Any) -> Slot | None:

@@ -107,7 +107,7 @@ def copy_out(arrays: Sequence[torch.Tensor], targets: Sequence[Bytes]) -> None:
     with torch.no_grad(), cuda.side_streams({array.device for array in arrays if array.is_cuda}):
         for array, target in zip(arrays, targets, strict=True):
             if target.size < _WORTH_THREADS and _is_raw_memory(array):
-                ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(target)), array.data_ptr(), target.size)
+                ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(target.data)), array.data_ptr(), target.size)
                 continue
             if array.element_size() == 1 and array.dtype is not torch.bool:
                 array = array.view(torch.uint8)  # not every one-byte type has a copy kernel

@@ -16,7 +16,7 @@ from pydantic import Field
 from pillion import console
 from pillion.errors import PillionError, StorageError, UsageError
 from pillion.events import End, Event, Saved
-from pillion.plugins.base import Sink, plugin
+from pillion.plugins.base import Sink, plugin, retention_of
 from pillion.plugins.view import RunView
 from pillion.store import files
 from pillion.store.checkpoint import SavedCheckpoint
@@ -186,10 +186,7 @@ class _Sender:
         return True
 
     def _policy(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
-        policy = Retention()
-        for each in self._run.plugins:
-            each.retain(policy, checkpoints)
-        return policy
+        return retention_of(self._run.plugins, checkpoints)
 
     def _what_is_left(self) -> str:
         steps = [each.step for each in self._upload.mirrored if layout.is_resume_point(each)]

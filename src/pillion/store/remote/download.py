@@ -9,7 +9,6 @@ import xxhash
 
 from pillion import console
 from pillion.errors import CorruptCheckpoint, UsageError
-from pillion.events import Saved
 from pillion.store import commit, files, lineage, manifest, tensorfile
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
@@ -108,12 +107,8 @@ def can_go_on_alone(folder: RunFolder) -> bool:
     saved = readable(folder)
     if not any(map(layout.is_resume_point, saved)):
         return False
-    for segment in lineage.segments(folder)[-1:]:
-        saves = (event for event in lineage.read_backwards(segment.path) if isinstance(event, Saved))
-        inherited = (segment.start.parent or {}).get("checkpoint")
-        last = next((event.checkpoint for event in saves if event.kind == "resume"), inherited)
-        return last is None or layout.order(last) <= layout.order(saved[-1].name)
-    return True
+    last = lineage.last_saved(folder)
+    return last is None or layout.order(last) <= layout.order(saved[-1].name)
 
 
 def readable(folder: RunFolder) -> list[SavedCheckpoint]:
