@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from pillion import console
-from pillion.cli.fork import _meant
+from pillion.cli.fork import meant_checkpoint
 from pillion.history.reader import History
 from pillion.models.bundle import bundle
 
@@ -20,5 +20,5 @@ def command(
     config_key: Annotated[str | None, typer.Option(help="The group of the run's config that is the model's.")] = None,
 ) -> None:
     """Make a model file from a checkpoint."""
-    checkpoint, part = bundle(run, output, at=_meant(History(run), at), part=part, config_key=config_key)
+    checkpoint, part = bundle(run, output, at=meant_checkpoint(History(run), at), part=part, config_key=config_key)
     print(console.printable(f"Wrote {output}: the part {part!r} at step {checkpoint.step} ({checkpoint.kind})."))

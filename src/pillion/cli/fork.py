@@ -17,12 +17,12 @@ def command(
     at: Annotated[str, typer.Option(help="latest, best, a step, or a checkpoint's name.")] = "latest",
 ) -> None:
     """Make a new run from a checkpoint, with the history up to it."""
-    point = fork(run, new, _meant(History(run), at))
+    point = fork(run, new, meant_checkpoint(History(run), at))
     advice = "Point the same script at it to go on; name the config keys that you change in allow_change."
     output.show([output.cell(f"Forked {run} at step {point.step} into {new}."), output.cell(advice, "dim")])
 
 
-def _meant(history: History, at: str) -> At:
+def meant_checkpoint(history: History, at: str) -> At:
     if at in ("latest", "best"):
         return "latest" if at == "latest" else "best"
     if re.fullmatch(r"[0-9][0-9_,]{0,20}", at):

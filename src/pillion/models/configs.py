@@ -13,7 +13,7 @@ import typing
 from typing import Any
 
 from pillion.errors import listing
-from pillion.state.config import _fields, to_plain
+from pillion.state.config import fields_of, to_plain
 from pillion.state.decode import KEEP, decode
 from pillion.state.encode import encode_opening
 from pillion.state.values import NoRun
@@ -42,7 +42,7 @@ class Untyped(dict[Any, Any]):
 
 
 def is_config(value: Any) -> bool:
-    return _fields(value) is not None
+    return fields_of(value) is not None
 
 
 def pack(config: Any) -> tuple[Any, Any]:
@@ -59,7 +59,7 @@ def unpack(plain: Any, structure: Any) -> Any:
 
 
 def _exact(value: Any, plain: Any) -> Any:
-    if isinstance(plain, dict) and (fields := _fields(value)) is not None and len(fields) == len(plain):
+    if isinstance(plain, dict) and (fields := fields_of(value)) is not None and len(fields) == len(plain):
         pairs = zip(fields.items(), plain.items(), strict=True)
         return {key if type(key) in (int, float, bool) else name: _exact(old, new) for (key, old), (name, new) in pairs}
     if type(value) in (list, tuple):
@@ -87,7 +87,7 @@ def field_names(kind: Any) -> set[str] | None:
         return None
     if dataclasses.is_dataclass(kind):
         return {field.name for field in dataclasses.fields(kind)}
-    names = getattr(kind, "model_fields", None) or getattr(kind, "_fields", None)
+    names = getattr(kind, "model_fields", None) or getattr(kind, "fields_of", None)
     return None if names is None else set(names)
 
 

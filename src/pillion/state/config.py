@@ -35,7 +35,7 @@ Change = tuple[str, Any, Any]
 def to_plain(config: Any) -> dict[str, Any]:
     if config is None:
         return {}
-    if _fields(config) is None:
+    if fields_of(config) is None:
         raise UsageError(
             "config must be a mapping, a dataclass, a pydantic model, an argparse namespace or an OmegaConf, "
             f"not a {type(config).__name__}."
@@ -44,7 +44,7 @@ def to_plain(config: Any) -> dict[str, Any]:
     return plain
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, type):
         return None
     if (omegaconf := sys.modules.get("omegaconf")) and isinstance(value, omegaconf.DictConfig):
@@ -87,7 +87,7 @@ class _Walk:
             return masking.MASK if text and masking.names_a_secret(path[-1]) else _text(masking.mask_text(text))
         if (framework := registry.of_array(value)) is not None:
             return self.value(framework.to_numpy(value).tolist(), path)
-        if (fields := _fields(value)) is not None:
+        if (fields := fields_of(value)) is not None:
             names = {key: _text(key if isinstance(key, str) else repr(key)) for key in fields}
             return {names[key]: self.value(item, (*path, names[key])) for key, item in fields.items()}
         if isinstance(value, set | frozenset):

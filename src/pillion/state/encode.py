@@ -52,7 +52,7 @@ class TooLarge(Exception):
 
 def encode(value: Any, name: str, context: Context) -> Part:
     """The arrays are referred to, not copied."""
-    return _Encoder(context).run(value, name)
+    return Encoder(context).run(value, name)
 
 
 def encode_opening(value: Any, name: str, context: Context) -> Any:
@@ -63,7 +63,7 @@ def encode_opening(value: Any, name: str, context: Context) -> Any:
         return _KEEP
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.part = Part()
@@ -88,9 +88,9 @@ class _Encoder:
         if (framework := registry.of_array(value)) and framework.is_plain_array(value):
             return self.array(value, framework, path)
         if id(value) in self._ancestors:
-            raise _refusal(path, "contains itself. Track a structure without the cycle")
+            raise refusal(path, "contains itself. Track a structure without the cycle")
         if len(self._ancestors) >= MAX_DEPTH:
-            raise _refusal(path, f"is nested more than {MAX_DEPTH} levels deep. Track a flatter structure")
+            raise refusal(path, f"is nested more than {MAX_DEPTH} levels deep. Track a flatter structure")
         self._ancestors.add(id(value))
         try:
             adapter = None if kind in _CONTAINERS else adapter_for(value)
@@ -117,7 +117,7 @@ class _Encoder:
             return {"is": "complex", "value": [self.node(value.real, path), self.node(value.imag, path)]}
         if isinstance(value, range):
             return {"is": "range", "value": self.items([value.start, value.stop, value.step], path)}
-        raise _refusal(
+        raise refusal(
             path,
             f"is a {type(value).__qualname__}, which pillion cannot save. Give it state_dict() and load_state_dict(), "
             'track the attributes that change with pillion.attrs(obj, "name"), or leave it out if it never changes',
@@ -148,7 +148,7 @@ class _Encoder:
             items = [self.key(item, path) for item in key]
             return {"is": kind, "value": items if kind == "tuple" else sorted(items, key=repr)}
         if not (key is None or type(key) in (bool, int, float, complex, str, bytes)):
-            raise _refusal(path, f"has a key or member of type {type(key).__qualname__}. Use strings or numbers")
+            raise refusal(path, f"has a key or member of type {type(key).__qualname__}. Use strings or numbers")
         return {"is": "bytes", "value": key.hex()} if isinstance(key, bytes) else self.node(key, path)
 
     def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
@@ -159,7 +159,7 @@ class _Encoder:
         try:
             state, extras = adapter.state(value, self.context), adapter.extras(value, self.context)
         except Untrackable as reason:
-            raise _refusal(path, str(reason)) from None
+            raise refusal(path, str(reason)) from None
         self.role = adapter.role_of(value) or role
         node["value"] = self.inner(state, path)
         if extras is not None:
@@ -191,7 +191,7 @@ class _Encoder:
         return node
 
 
-class _OpeningEncoder(_Encoder):
+class _OpeningEncoder(Encoder):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._bytes = self._nodes = 0
@@ -231,12 +231,12 @@ def _describe(value: Any, framework: Framework, path: Path) -> ArraySpec:
     try:
         return framework.describe(value)
     except Untrackable as reason:
-        raise _refusal(path, str(reason)) from None
+        raise refusal(path, str(reason)) from None
 
 
 def _is_utf8(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
 
 
-def _refusal(path: Path, reason: str) -> Untrackable:
+def refusal(path: Path, reason: str) -> Untrackable:
     return Untrackable(f"{dotted(path)} {reason}.")

@@ -38,16 +38,16 @@ def finiteness(array: LiveArray) -> Finiteness:
 def digests(name: str, part: Part) -> dict[str, int]:
     """One for each array by its path, and under the part's name one for all its plain values."""
     found = {dotted(array.path): digest(array) for array in part.arrays.values() if "_extras" not in array.path}
-    plain = xxhash.xxh3_64_intdigest(pydantic_core.to_json(_without_extras(part.structure)))
+    plain = xxhash.xxh3_64_intdigest(pydantic_core.to_json(without_extras(part.structure)))
     return {**found, name: plain ^ found.get(name, 0)}
 
 
-def _without_extras(node: object) -> object:
+def without_extras(node: object) -> object:
     if isinstance(node, dict):
         return {
-            key: _without_extras(value) for key, value in node.items() if key != "extras" or node.get("is") != "object"
+            key: without_extras(value) for key, value in node.items() if key != "extras" or node.get("is") != "object"
         }
-    return [_without_extras(item) for item in node] if isinstance(node, list) else node
+    return [without_extras(item) for item in node] if isinstance(node, list) else node
 
 
 def signature(part: Part) -> str:

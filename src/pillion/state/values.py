@@ -6,8 +6,8 @@ from pillion.errors import Untrackable
 from pillion.frameworks import registry
 from pillion.frameworks.base import Adapter, Path
 from pillion.state.adapters import type_name
-from pillion.state.encode import Part, _Encoder, _refusal
-from pillion.state.survey import _without_extras
+from pillion.state.encode import Encoder, Part, refusal
+from pillion.state.survey import without_extras
 
 
 class NoRun:
@@ -26,10 +26,10 @@ def encode_values(value: Any, name: str, *, lenient: bool = False) -> Part:
 
 def values_only(structure: Any) -> Any:
     """A checkpoint's structure as `encode_values` would have made it."""
-    return _without_extras(structure)
+    return without_extras(structure)
 
 
-class _ValuesEncoder(_Encoder):
+class _ValuesEncoder(Encoder):
     def __init__(self, lenient: bool) -> None:
         super().__init__(NoRun())
         self._lenient = lenient
@@ -47,5 +47,5 @@ class _ValuesEncoder(_Encoder):
         try:
             state = adapter.state(value, self.context)
         except Untrackable as reason:
-            raise _refusal(path, str(reason)) from None
+            raise refusal(path, str(reason)) from None
         return {"is": "object", "kind": adapter.kind, "type": type_name(type(value)), "value": self.inner(state, path)}

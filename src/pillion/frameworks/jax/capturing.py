@@ -14,7 +14,7 @@ import jax.extend
 from pillion.errors import warn
 from pillion.frameworks.base import dotted
 from pillion.frameworks.jax import arrays
-from pillion.frameworks.jax.trees import _children
+from pillion.frameworks.jax.trees import children_of
 
 Offer = Callable[[str, Any], None]
 
@@ -137,5 +137,5 @@ def _submodules(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, An
     elif not jax.tree_util.all_leaves([node]):
         if _is_module(node, "equinox"):
             yield dotted(path), node
-        for key, child in _children(node)[0].items():
+        for key, child in children_of(node)[0].items():
             yield from _submodules(child, (*path, key))

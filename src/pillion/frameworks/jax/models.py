@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pillion.frameworks.base import dotted
 from pillion.frameworks.counting import Counted
-from pillion.frameworks.jax.trees import NnxAdapter, _name
+from pillion.frameworks.jax.trees import NnxAdapter, key_name
 
 
 def seed(argument: str) -> Any:
@@ -35,7 +35,7 @@ def counted(model: Any) -> Iterator[Counted]:
     for keys, leaf in jax.tree.leaves_with_path(
         tree, is_leaf=lambda each: bool(nnx and isinstance(each, nnx.Variable))
     ):
-        path, trains = tuple(map(_name, keys)), True
+        path, trains = tuple(map(key_name, keys)), True
         if nnx and isinstance(leaf, nnx.Variable):
             leaf, trains = leaf.get_raw_value(), isinstance(leaf, nnx.Param)
         if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type):

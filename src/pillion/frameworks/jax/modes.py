@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from pillion.frameworks.jax import arrays
-from pillion.frameworks.jax.trees import NnxAdapter, _mode_flags
+from pillion.frameworks.jax.trees import NnxAdapter, mode_flags
 
 
 @contextlib.contextmanager
@@ -20,6 +20,6 @@ def kept(objects: Iterable[Any], things: dict[str, Any]) -> Iterator[None]:
         for root in filter(NnxAdapter().accepts, objects):
             nnx = sys.modules["flax.nnx"]
             undo.callback(nnx.update, root, jax.tree.map(lambda each: each.copy(), nnx.state(root, nnx.RngState)))
-            for node, flag in _mode_flags(root).values():
+            for node, flag in mode_flags(root).values():
                 undo.callback(setattr, node, flag, getattr(node, flag))
         yield

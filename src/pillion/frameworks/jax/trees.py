@@ -23,7 +23,7 @@ class PytreeAdapter(Adapter):
         return not jax.tree_util.all_leaves([value])
 
     def state(self, value: Any, context: Context) -> Any:
-        return _children(value)[0]
+        return children_of(value)[0]
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         if self.accepts(live) and type(live).__qualname__ == saved.type.rpartition(":")[2]:
@@ -34,20 +34,20 @@ class PytreeAdapter(Adapter):
         raise planner.mismatch(f"was saved as a {saved.type}, and nothing tracked is a pattern for one")
 
     def _plan_like(self, saved: SavedObject, live: Any, planner: Planner, plan: Callable[..., Thunk]) -> Thunk:
-        children, structure = _children(live)
+        children, structure = children_of(live)
         if children.keys() != saved.state.keys():
             raise planner.mismatch(f"has the fields {listing(children)}, and was saved with {listing(saved.state)}")
         restored = [plan(saved.state[key], child, key) for key, child in children.items()]
         return lambda: structure.unflatten([child() for child in restored])
 
 
-def _children(node: Any) -> tuple[dict[Any, Any], Any]:
+def children_of(node: Any) -> tuple[dict[Any, Any], Any]:
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
-    named = {_name(path[0]): child for path, child in pairs}
+    named = {key_name(path[0]): child for path, child in pairs}
     return named if len(named) == len(pairs) else dict(enumerate(child for _, child in pairs)), structure
 
 
-def _name(key: Any) -> Any:
+def key_name(key: Any) -> Any:
     name = next((getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field)), key)
     return name if isinstance(name, str | int) else str(name)
 
@@ -66,7 +66,7 @@ class NnxAdapter(Adapter):
         return _nnx().to_pure_dict(_nnx().state(value))
 
     def extras(self, value: Any, context: Context) -> Any:
-        return {name: getattr(node, flag) for name, (node, flag) in _mode_flags(value).items()}
+        return {name: getattr(node, flag) for name, (node, flag) in mode_flags(value).items()}
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         nnx = _nnx()
@@ -79,7 +79,7 @@ class NnxAdapter(Adapter):
         def restore() -> Any:
             nnx.replace_by_pure_dict(state, values())
             nnx.update(live, state)
-            for name, (node, flag) in _mode_flags(live).items():
+            for name, (node, flag) in mode_flags(live).items():
                 setattr(node, flag, (saved.extras or {}).get(name, getattr(node, flag)))
             return live
 
@@ -113,7 +113,7 @@ def _flat(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
     return {inner: leaf for key, child in tree.items() for inner, leaf in _flat(child, (*path, key)).items()}
 
 
-def _mode_flags(root: Any) -> dict[str, tuple[Any, str]]:
+def mode_flags(root: Any) -> dict[str, tuple[Any, str]]:
     """What `train()` and `eval()` set. `nnx.state` leaves it out."""
     return {
         dotted((*path, flag)): (node, flag)

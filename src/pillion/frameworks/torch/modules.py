@@ -54,12 +54,12 @@ class ModuleAdapter(Adapter):
         return unwrap(value) is not None
 
     def state(self, value: Any, context: Context) -> Any:
-        view = _View(value)
+        view = ModuleView(value)
         left_out = {*view.fingerprints, *view.lazy}
         return {name: _detached(item) for name, item in view.entries.items() if name not in left_out}
 
     def extras(self, value: Any, context: Context) -> Any:
-        view = _View(value)
+        view = ModuleView(value)
         return {
             "evaluating": [name for name, module in view.modules.items() if not module.training],
             "buffers": {name: _detached(buffer) for name, buffer in view.unlisted_buffers().items()},
@@ -73,14 +73,14 @@ class ModuleAdapter(Adapter):
         return MISSING
 
     def counts(self, value: Any) -> dict[str, int]:
-        sized = [each for each in _View(value).parameters.values() if not nn.parameter.is_lazy(each)]
+        sized = [each for each in ModuleView(value).parameters.values() if not nn.parameter.is_lazy(each)]
         return {
             "total": sum(each.numel() for each in sized),
             "trainable": sum(each.numel() for each in sized if each.requires_grad),
         }
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
-        view, extras = _View(live), saved.extras
+        view, extras = ModuleView(live), saved.extras
         view.check_names({*saved.state, *extras["fingerprints"], *extras["lazy"]}, planner)
         view.check_frozen(extras["fingerprints"], planner)
         entries = {name: view.plan_entry(name, item, planner) for name, item in saved.state.items()}
@@ -102,7 +102,7 @@ class ModuleAdapter(Adapter):
         return restore
 
 
-class _View:
+class ModuleView:
     """One look at a module, under plain names."""
 
     def __init__(self, value: Any) -> None:
@@ -138,7 +138,7 @@ class _View:
 
     def check_frozen(self, saved: dict[str, str], planner: Planner) -> None:
         for name, expected in saved.items():
-            if (self.fingerprints.get(name) or _fingerprint(self.entries[name])) != expected:
+            if (self.fingerprints.get(name) or fingerprint_of(self.entries[name])) != expected:
                 raise planner.mismatch("is frozen and was not saved, and the script now loads other values", name)
 
     def plan_entry(self, name: str, saved: Any, planner: Planner) -> Thunk:
@@ -181,7 +181,7 @@ class _View:
             if item.requires_grad:
                 selection.saved.add(name)
             elif version != (now := (item._version, item.dtype, id(item))):
-                selection.frozen[name] = now, _fingerprint(item)
+                selection.frozen[name] = now, fingerprint_of(item)
                 if fingerprint not in (None, selection.frozen[name][1]):
                     selection.saved.add(name)
         return {name: mark for name, (_, mark) in selection.frozen.items() if name not in selection.saved}
@@ -196,13 +196,13 @@ def _detached(item: Any) -> Any:
     return item.detach() if isinstance(item, torch.Tensor) else item
 
 
-def _fingerprint(tensor: torch.Tensor) -> str:
+def fingerprint_of(tensor: torch.Tensor) -> str:
     digest = xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if distributed.is_dtensor(tensor):
-        digest.update(_fingerprint(distributed.local(tensor)).encode())
+        digest.update(fingerprint_of(distributed.local(tensor)).encode())
     elif hasattr(tensor, "__tensor_flatten__"):  # quantised weights wrap plain tensors
         for name in tensor.__tensor_flatten__()[0]:
-            digest.update(_fingerprint(getattr(tensor, name)).encode())
+            digest.update(fingerprint_of(getattr(tensor, name)).encode())
     else:
         digest.update(dtypes.as_bytes(tensors.to_numpy(tensor)).data)
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from torch import nn
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.frameworks.torch import tensors
 from pillion.frameworks.torch.framework import Torch
-from pillion.frameworks.torch.modules import _fingerprint, _View, unwrap
+from pillion.frameworks.torch.modules import ModuleView, fingerprint_of, unwrap
 
 _TORCH = Torch()
 
@@ -21,7 +21,7 @@ class Entries:
     """A module's state dict as the target of a warm start."""
 
     def __init__(self, model: Any) -> None:
-        self._view = _View(unwrap(model))
+        self._view = ModuleView(unwrap(model))
 
     def places(self) -> dict[str, tuple[ArraySpec | None, Hashable]]:
         places: dict[str, tuple[ArraySpec | None, Hashable]] = {}
@@ -37,7 +37,7 @@ class Entries:
     def is_as_saved(self, name: str, fingerprints: Mapping[str, str]) -> bool:
         """Whether a frozen parameter, which was not saved, has the values that it had then."""
         item = self._view.entries[name]
-        return name in fingerprints and not item.is_meta and _fingerprint(item) == fingerprints[name]
+        return name in fingerprints and not item.is_meta and fingerprint_of(item) == fingerprints[name]
 
     def ignores(self, name: str) -> bool:
         """Hugging Face models list the buffers that their older files hold."""
@@ -77,7 +77,7 @@ def plain_model(model: Any) -> Any:
 
 def notes(model: nn.Module) -> dict[str, Any]:
     """What a model file needs beside the state dict."""
-    view = _View(model)
+    view = ModuleView(model)
     versions = getattr(view.raw, "_metadata", {})
     return {
         "versions": {view.plain(f"{name}.")[:-1]: each for name, each in versions.items() if each != {"version": 1}},
@@ -89,7 +89,7 @@ def notes(model: nn.Module) -> dict[str, Any]:
 
 def adopt_state(model: nn.Module, state: Mapping[str, Any], saved_notes: Mapping[str, Any] | None) -> None:
     """For a model that nobody else holds yet: it takes the saved dtypes and ties, and its own hooks see the names."""
-    view = _View(model)
+    view = ModuleView(model)
     raw = {view.plain(name): name for name in view.raw}
     _match_dtypes(view, state, (saved_notes or {}).get("buffers", {}))
     _match_ties(view, state)
@@ -102,7 +102,7 @@ def adopt_state(model: nn.Module, state: Mapping[str, Any], saved_notes: Mapping
     model.eval()
 
 
-def _match_dtypes(view: _View, state: Mapping[str, Any], buffers: Mapping[str, str]) -> None:
+def _match_dtypes(view: ModuleView, state: Mapping[str, Any], buffers: Mapping[str, str]) -> None:
     floats = {value.dtype for value in state.values() if isinstance(value, torch.Tensor) and value.is_floating_point()}
     usual = floats.pop() if len(floats) == 1 else None  # for an entry that a hook is going to rename
     wanted = {name: getattr(state.get(name), "dtype", usual) for name in view.entries}
@@ -123,7 +123,7 @@ def _match_dtypes(view: _View, state: Mapping[str, Any], buffers: Mapping[str, s
             view.set_buffer(name, value)  # one that the constructor registers as None
 
 
-def _match_ties(view: _View, state: Mapping[str, Any]) -> None:
+def _match_ties(view: ModuleView, state: Mapping[str, Any]) -> None:
     """A script may tie or untie weights after the constructor has run."""
     by_saved: dict[int, nn.Parameter] = {}
     by_live: dict[Hashable, torch.Tensor] = {}
