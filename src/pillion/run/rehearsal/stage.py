@@ -124,11 +124,16 @@ def staged(command: Sequence[str]) -> Iterator[Stage]:
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                signal.signal(number, _leave)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
         with files.explained("make a scratch folder in", Path(tempfile.gettempdir())):
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="pillion-", ignore_cleanup_errors=True))
         yield Stage(command, Path(scratch))
+
+
+def _leave(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # `timeout` sends it twice, and the second would cut the clean-up short
+    sys.exit(128 + number)
 
 
 def _kill_tree(process: subprocess.Popen[bytes]) -> None:
