@@ -87,7 +87,7 @@ def field_names(kind: Any) -> set[str] | None:
         return None
     if dataclasses.is_dataclass(kind):
         return {field.name for field in dataclasses.fields(kind)}
-    names = getattr(kind, "model_fields", None) or getattr(kind, "fields_of", None)
+    names = getattr(kind, "model_fields", None) or getattr(kind, "_fields", None)
     return None if names is None else set(names)
 
 
