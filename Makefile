@@ -10,6 +10,7 @@ demo: .venv/.demo ## Train, get killed three times, and end with the plain loop'
 	$(BIN)/python examples/demo.py
 
 test: lint ## Run the linters and all tests
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter

@@ -1,5 +1,6 @@
 """Loops of each shape, killed at every place, end bit-identical to the same loop without pillion."""
 
+import collections
 import copy
 import functools
 
@@ -314,3 +315,35 @@ def test_running_a_finished_script_again_changes_nothing(script, path):
 
 def test_kills_with_no_checkpoint_but_those_at_the_ends_of_loops(path):
     assert_exact(two_phases, path, [2, "between", 5, 5, 8], every=1000)
+
+
+def replaces_what_the_script_still_uses(run, here):
+    """The best model starts as the model, the weights as their anchor, and the recent rows as rows of the data."""
+    model, optimizer = toys.learner()
+    anchor, rows = np.ones(2), np.arange(12.0).reshape(6, 2)
+    recent = collections.deque([rows[0]], maxlen=1)
+    s = run.track(best=model, model=model, optimizer=optimizer, nested={"w": anchor}, recent=recent)
+    for step in run.steps(6):
+        toys.update(run, model, optimizer, toys.random_batch())
+        s.nested["w"] = s.nested["w"] + recent[0] - 0.5 * (s.nested["w"] - anchor)
+        recent.append(rows[step])
+        if step == 1:
+            s.best = copy.deepcopy(model)
+        here(step)
+    return model, s.best, s.nested, anchor, rows
+
+
+def head_with_small_floats_and_spawned_generators(run, here):
+    s = run.track(total=np.zeros(2), weights=np.ones(2), rng=np.random.default_rng(0))
+    for _ in run.epochs(2):
+        s.weights *= 0.5
+        scale = s.weights[0] * s.rng.spawn(1)[0].random()
+        for _ in run.batches(range(3)):
+            s.total += scale * s.rng.spawn(1)[0].random(2)
+            here(run.step)
+    return s.total
+
+
+@pytest.mark.parametrize("script", [replaces_what_the_script_still_uses, head_with_small_floats_and_spawned_generators])
+def test_state_with_hidden_ties(script, path):
+    assert_exact(script, path, [1, 4])

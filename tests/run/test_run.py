@@ -253,3 +253,101 @@ def test_must_resumes_and_a_moved_folder_is_the_same_run(path, tmp_path):
     train(path, 4)
     moved = path.rename(tmp_path / "moved é")
     assert train(moved, 8, resume="must") == train(tmp_path / "straight", 8, resume="never")
+
+
+def test_a_once_that_is_new_to_a_head_that_runs_again_waits_for_the_next_epoch(path):
+    def script(edited):
+        with pillion.Run(path) as run:
+            s = run.track(fired=[])
+            for epoch in run.epochs(3):
+                if edited and run.once("new"):
+                    s.fired.append(epoch)
+                for _ in run.batches(range(3)):
+                    edited or run.pause()
+        return s.fired
+
+    with pytest.raises(pillion.Paused):
+        script(False)
+    assert script(True) == [1]
+
+
+def test_code_between_phases_that_may_take_effect_twice_is_reported(path):
+    with pillion.Run(path) as run:
+        list(run.steps(3)), list(run.steps(6))
+    with pytest.warns(pillion.PillionWarning, match="had its effect twice"), pillion.Run(path) as run:
+        assert [*run.steps(7), *run.steps(9)] == [6, 7, 8]
+
+
+def test_a_timed_save_never_falls_between_a_pass_and_its_tail(path):
+    with pillion.Run(path, plugins=[pillion.Checkpoint(every="0.000001 ms", keep=99)]) as run:
+        for _ in run.epochs(2):
+            for _ in run.batches(range(2)):
+                pass
+            assert run._keeper.last().session.view.checkpoints()[-1].manifest["batch"] == 1
+
+
+def test_another_kind_of_optimizer_inside_the_loop_is_reported(path):
+    model, optimizer = toys.learner()
+    with pytest.warns(pillion.PillionWarning, match="optimizer became a SGD"), pillion.Run(path) as run:
+        s = run.track(optimizer=optimizer)
+        for _ in run.steps(1):
+            s.optimizer = torch.optim.SGD(model.parameters())
+
+
+def test_set_up_that_draws_from_a_restored_generator_is_reported(path):
+    def script(steps):
+        with pillion.Run(path) as run:
+            run.track(rng=np.random.default_rng(0)).rng.random()
+            list(run.steps(steps))
+
+    script(1)
+    with pytest.warns(pillion.PillionWarning, match="changed rng between run.track and its first loop"):
+        script(2)
+
+
+def test_a_head_that_breaks_on_the_weights_of_mid_epoch_does_not_finish_the_run(path):
+    def script():
+        with pillion.Run(path) as run:
+            s = run.track(weights=np.zeros(1024))
+            for _ in run.epochs(2):
+                if s.weights[0]:
+                    break
+                for _ in run.batches(range(3)):
+                    s.weights += 1
+                    run.pause()
+
+    with pytest.raises(pillion.Paused):
+        script()
+    with pytest.raises(pillion.StateMismatch, match="decides by the weights"):
+        script()
+
+
+def test_a_new_rate_inside_a_tracked_dict_is_not_overwritten_silently(path):
+    def script(rate):
+        with pillion.Run(path, config={"lr": rate}, allow_change=["lr"]) as run:
+            run.track(settings={"lr": rate})
+            list(run.steps(1))
+
+    script(1.0)
+    with pytest.warns(pillion.PillionWarning, match=r"settings\['lr'\] is 1.0, not 0.1"):
+        script(0.1)
+
+
+def test_a_score_under_once_after_a_break_survives_a_rerun(path):
+    for _ in range(2):
+        with pillion.Run(path) as run:
+            next(iter(run.steps(9)))
+            if run.once("test"):
+                run.score(test=1.0)
+        assert pillion.open(path).metric("test").steps.tolist() == [1]
+
+
+def test_tracking_something_again_between_phases_leaves_it_where_the_first_ended(path):
+    for _ in range(2):
+        with pillion.Run(path) as run:
+            weights = run.track(weights=np.zeros(1)).weights
+            for budget, expected in ((2, 2), (5, 5)):
+                for _ in run.steps(budget):
+                    weights += 1
+                run.track(weights=weights)
+                assert weights[0] == expected

@@ -188,3 +188,12 @@ def test_an_object_that_refuses_its_state_does_so_before_the_weights_change(path
     with pytest.raises(pillion.StateMismatch, match="picky was refused by Picky.load_state_dict"):
         restore(path, weights=(weights := np.zeros(2)), picky=Picky())
     assert not weights.any()
+
+
+def test_nested_default_dicts_keep_their_factories(path):
+    def table():
+        return collections.defaultdict(lambda: collections.defaultdict(lambda: 1.0))
+
+    save(path, lambda s: s.table["a"].update(b=2.0), table=table())
+    inner = restore(path, table=table()).table["a"]
+    assert (inner["b"], inner["new"]) == (2.0, 1.0)

@@ -33,6 +33,8 @@ class Series(NamedTuple):
 
 def open(path: str | os.PathLike[str]) -> "History":
     """Read a run, live or ended, in its folder or its mirror. Nothing is written, and no framework is needed."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"pillion.open takes the path of a run, not {path!r}.")
     place = os.fspath(path)
     if "://" in place or next(RunFolder(path).path.glob("attempts/*/events"), None):  # journals in pieces
         from pillion.history.remote import MirroredHistory

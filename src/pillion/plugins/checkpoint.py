@@ -38,8 +38,10 @@ class Checkpoint(Plugin):
     def on_boundary(self, run: RunView) -> None:
         at, cost = run.last_save
         seconds = min(max(cost / _SHARE_OF_TIME, _SHORTEST), _LONGEST) if self.every == "auto" else self._seconds
-        if (self._counts and self._schedule.due(run)) or time.monotonic() - at >= seconds:
+        if self._counts and self._schedule.due(run):
             run.save()
+        elif time.monotonic() - at >= seconds and not ((now := run.position) and now.batch == now.batches):
+            run.save()  # never between a pass and its tail, which may print a variable that only a step assigns
 
     def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
         policy.keep, policy.keep_every = self.keep, self.keep_every

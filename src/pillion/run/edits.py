@@ -9,6 +9,7 @@ from pillion.frameworks.base import MISSING, dotted
 from pillion.state import config, survey
 from pillion.state.encode import Part
 
+_MOST_SETTINGS = 100
 _HOW = 'change it inside a step, under `if run.once("some name"):`'
 
 
@@ -24,6 +25,8 @@ def settings(name: str, part: Part, value: Any) -> dict[str, Any]:
             found[dotted(array.path)] = setting
     if isinstance(value, int | float) or (registry.of_array(value) and not value.shape and "float" in str(value.dtype)):
         found[name] = value
+    if type(value) is dict and len(value) <= _MOST_SETTINGS:
+        found.update((f"{name}[{key!r}]", each) for key, each in value.items() if isinstance(each, int | float))
     return config.to_plain(found)
 
 
@@ -68,9 +71,7 @@ class EditWatch:
         edited = []
         for name, before in self._digests.items():
             now = survey.digests(name, parts[name])
-            if (changed := [path for path in before | now if before.get(path) != now.get(path)]) and self._kinds[
-                name
-            ] != {"generator"}:
+            if changed := [path for path in before | now if before.get(path) != now.get(path)]:
                 changes = config.changes(self._settings[name], settings(name, parts[name], things[name]))
                 edited += [key for key, _, _ in changes] or changed
         self._digests.clear()
@@ -78,5 +79,5 @@ class EditWatch:
             return None
         return (
             f"The script changed {listing(edited, 4)} between run.track and its first loop, and the resume undid that. "
-            f"Do set-up before run.track. To edit a run that has begun, {_HOW}."
+            f"Do set-up, random draws included, before run.track. To edit a run that has begun, {_HOW}."
         )

@@ -115,12 +115,9 @@ class Lifecycle:
         if cursor and not phases.entered and not cursor.is_spent(cursor.phases[-1].budget):
             self._end("paused", "the script ended before its loop")
             return
-        # What a loop that broke off did is done again by a rerun, so only the `once` calls after it hold.
-        once = session.once - phases.once_in_loops if phases.broke_off else session.once
-        epilogue: dict[str, Any] = {"once": sorted({*once, *session.attempt.origin.epilogue.get("once", ())})}
-        if not phases.broke_off:
-            epilogue |= {"checkpoint": phases.saver.last_resume, "logged": sorted(logged)}
-        self._end("finished", session.requests.reason, epilogue)
+        # After a `break`, a rerun does everything since the last resume point again.
+        epilogue = {"checkpoint": phases.saver.last_resume, "once": sorted(session.once), "logged": sorted(logged)}
+        self._end("finished", session.requests.reason, None if phases.broke_off else epilogue)
 
     def _fail(self, error: BaseException) -> None:
         session = self.session
@@ -134,6 +131,11 @@ class Lifecycle:
             session.in_step = False
             if session.tracked.things and not session.retracing:
                 self.phases.saver.save_crash()
+        if isinstance(error, NameError) and session.resumed:
+            console.say(
+                "after a resume, an epoch's tail or the code after a loop can run with no step before it. Assign that "
+                "variable before the loop, or keep it on the namespace that run.track returns."
+            )
         reason = masking.mask_text(f"{type(error).__name__}: {error}"[:2000])
         with contextlib.suppress(PillionError, Warning):  # the first error is the one to pass on
             self._end("diverged" if isinstance(error, Diverged) else "failed", reason)
@@ -151,7 +153,7 @@ class Lifecycle:
             if status is None and not saver.checkpointer.serial:
                 attempt.owner.withdraw()
                 return
-            if epilogue and "checkpoint" in epilogue:
+            if epilogue:
                 mark = session.journal.mark()
                 with contextlib.suppress(OSError):
                     session.journal.flush()

@@ -31,7 +31,7 @@ class Ownership:
         self._closing = threading.Event()
         self._pulse: threading.Thread | None = None
         self._feeders: list[sinks.SinkFeeder] = []
-        existed = self._folder.path.exists()
+        existed = os.path.exists(self._folder.path)
         self._lock = self._folder.lock()
         if not self._folder.holds_run():
             self._undo.callback(self._folder.unlock, remove_folder=not existed)
@@ -41,10 +41,11 @@ class Ownership:
     def claim(self) -> dict[str, Any]:
         """Returns what the other ranks need to know."""
         folder, options = self._folder, self._options
-        for plugin in options.plugins:
-            plugin.on_folder(folder.path, options.resume == "fresh" and not naming.is_restart())
         # A job that its launcher restarts goes on with the run that it began, whatever it was first told.
-        own = folder.holds_run() and naming.is_restart() and (options.launch or "") == folder.record().get("launch")
+        restarted = naming.is_restart() or naming.is_own(folder, options.launch)
+        for plugin in options.plugins:
+            plugin.on_folder(folder.path, options.resume == "fresh" and not restarted)
+        own = naming.is_own(folder, options.launch)
         if folder.holds_run() and options.resume == "never" and not own:
             raise UsageError(
                 f'{folder.path} already holds a run, and resume="never". Use another folder, resume="auto" to '

@@ -41,7 +41,6 @@ class Phases:
         self.has_trained = False
         self.broke_off = False
         """Whether the last loop was left by `break`."""
-        self.once_in_loops: set[str] = set()
         self.on_decided: Callable[[bool], None] = lambda _: None
         """Called when it is clear whether a finished run trains on."""
 
@@ -64,7 +63,6 @@ class Phases:
         finally:
             self.active = None
             session.training = session.tracked.in_loop = self._signals.can_wait = False
-            self.once_in_loops = set(session.once)
             session.close_data()
         if session.requests.pause and has_work:
             self._leave_paused()
@@ -91,7 +89,7 @@ class Phases:
         self.require_none_active(budget)
         self.settle()
         if not self.can_follow(budget):
-            raise _not_a_phase(budget, f"comes after {self.entered[-1]}")
+            raise _not_a_phase(budget, f"comes after {self.entered[-1]}", retry=self.broke_off)
         session.window.discard(session.logged_before)
         self._track_plugin_parts()
         repeats = self.resume.enter(budget)
@@ -152,10 +150,11 @@ class Phases:
     def depart(self, *, outermost: bool = False) -> None:
         """Runs while a generator is being closed. Does what a `break` needs, in a way that can be taken back."""
         session, cursor = self._session, self._session.cursor
-        if session.closed or session.retracing or not session.is_own_process():
+        if session.closed or not session.is_own_process():
             return
         departure = self.departure = self.departure or Departure((cursor.step, cursor.epoch, cursor.batch))
         try:
+            self.resume.require_arrival()
             if session.in_step:
                 self.complete_step()
             if outermost:
@@ -198,8 +197,10 @@ class Phases:
             console.say(f"stopped early at step {session.cursor.step}: {session.requests.reason}")
 
 
-def _not_a_phase(budget: Budget, where: str) -> UsageError:
+def _not_a_phase(budget: Budget, where: str, *, retry: bool = False) -> UsageError:
     return UsageError(
-        f"{budget} {where}, so it could never take a step: budgets are totals for the run. For several passes, write "
+        f"{budget} {where}, so it cannot be a new phase: budgets are totals for the run. For several passes, write "
         "`for epoch in run.epochs(n):` around run.batches, not a plain range. For a second phase, give a larger total."
+        + " To retry after an error, catch it inside the step, or outside the `with` block."
+        * retry
     )

@@ -24,12 +24,15 @@ class Resume:
         self._phase = 0
         """The phase that the script's next outermost loop is expected to repeat."""
         self._phases = len(self._origin.latest.cursor().phases) if self._origin.latest else 0
+        self._overtook: Budget | None = None
         if point := self._upcoming():
             session.cursor = point.cursor()
 
     def track(self, things: Mapping[str, Any]) -> None:
         tracked, point = self._tracked, self._upcoming()
         before = dict(tracked.things)
+        # Between two phases, what is tracked already must stay as the first of them left it.
+        things = {name: each for name, each in things.items() if not (name in before and before[name] is each)}
         parts = tracked.add(things)
         built = {name: edits.settings(name, part, things[name]) for name, part in parts.items()}
         try:
@@ -37,7 +40,7 @@ class Resume:
             tracked.note_signatures(parts, point.own["signatures"] if point else {})
             if point:
                 tracked.in_set_up = True
-                tracked.restore(point.checkpoint, saved, point.own["reassigned"])
+                tracked.restore(point.checkpoint, saved, point.own)
         except BaseException:
             tracked.things.clear()
             tracked.things.update(before)
@@ -59,6 +62,13 @@ class Resume:
     def enter(self, budget: Budget) -> bool:
         """Put the state where the loop's phase left it. False if the loop is a new phase, with nothing to put back."""
         session, latest = self._session, self._origin.latest
+        if self._overtook:
+            session.warn(
+                f"{self._overtook} matches no earlier loop, so it took up the run in a later phase. The code between "
+                f"it and {budget} may now have had its effect twice. Keep the budgets of finished phases as they were, "
+                "and do not compute them from run.step."
+            )
+            self._overtook = None
         if latest is None or self._phase >= self._phases:
             return False
         session.window.discard()
@@ -73,6 +83,8 @@ class Resume:
         self._restore(latest)
         session.cursor.take_up(budget)
         spent = session.cursor.is_spent(budget)
+        if index is None and self._phase < self._phases - 1 and not spent:
+            self._overtook = budget
         self._phase = self._phase + 1 if spent and index is None else self._phases
         if self._phase == self._phases:
             self._warn_about_untracked(latest)
@@ -107,7 +119,8 @@ class Resume:
         if self._session.retracing:
             raise StateMismatch(
                 f"{self._session.view.path} was saved inside run.batches, which this epoch no longer reaches. "
-                'Put the loop back as it was, or start afresh with resume="fresh".'
+                "Either the loop has changed, or the code before run.batches decides by the weights, which are now "
+                "those of the middle of the epoch. Move that decision after run.batches."
             )
 
     def _upcoming(self) -> ResumePoint | None:
@@ -141,9 +154,7 @@ class Resume:
         session, tracked, own = self._session, self._tracked, point.own
         watch, self._edits = self._edits, None
         message = watch.check(tracked.encode(), tracked.things) if watch else None
-        tracked.restore(
-            point.checkpoint, [name for name in tracked.things if name in point.checkpoint.parts], own["reassigned"]
-        )
+        tracked.restore(point.checkpoint, [name for name in tracked.things if name in point.checkpoint.parts], own)
         session.hooks.load_state_dict(self._read_own(point, "plugins", session.hooks.state_dict()))
         session.cursor = point.cursor()
         session.openings, session.opening_counts = list(own["openings"]), list(own["opening_counts"])

@@ -1,5 +1,6 @@
 """`Run`: the front that a script talks to."""
 
+import contextlib
 import operator
 import os
 import sys
@@ -198,10 +199,12 @@ class Run:
         """True the first time in the run's life. Inside a step, it is how a resumed run changes its own state."""
         if not isinstance(name, str):
             raise UsageError(f"run.once takes a name, not {name!r}.")
-        seen = self._keeper.reopened().session.once
-        first = name not in seen
-        seen.add(name)
-        return first
+        session = self._keeper.reopened().session
+        # What a head does when a resume runs it again is dropped, so a new name waits for the next epoch.
+        if name in session.once or (session.retracing and session.training):
+            return False
+        session.once.add(name)
+        return True
 
     def save(self) -> None:
         """Save a resume point at the next boundary."""
@@ -241,9 +244,10 @@ def _count(value: Any, name: str, least: int = 0) -> int | None:
         return None
     if isinstance(value, float) and value.is_integer():  # 1e5, as a config file gives it
         value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
-        raise UsageError(f"{name} takes a whole number from {least} up, or None, not {value!r}.")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    raise UsageError(f"{name} takes a whole number from {least} up, or None, not {value!r}.")
 
 
 def _as_mapping(mapping: Any, call: str) -> Mapping[str, Any]:

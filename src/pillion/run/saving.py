@@ -125,6 +125,7 @@ class Saver:
             "signatures": tracked.signatures,
             "settings": session.settings,
             "reassigned": sorted(tracked.reassigned),
+            "replaced": tracked.replaced(parts),
             "openings": session.openings if session.cursor.in_epoch else [],
             "opening_counts": session.opening_counts if session.cursor.in_epoch else [],
             "carried": session.carried.state_dict(),

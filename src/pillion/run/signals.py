@@ -20,7 +20,7 @@ class Signals:
         """Whether a boundary is coming, at which the pause can save."""
         self._on_signal, self._pause_now = on_signal, pause_now
         self._earlier: dict[int, Any] = {}
-        self._frame: types.FrameType | None = None
+        self._frames: dict[int, types.FrameType | None] = {}
         self._pid = os.getpid()
 
     def install(self) -> None:
@@ -39,9 +39,11 @@ class Signals:
                     signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def call_earlier(self) -> None:
-        earlier = self._earlier.get(self.received or 0)
-        if callable(earlier) and earlier is not signal.default_int_handler and not self.insisted:
-            earlier(self.received, self._frame)
+        """For each signal that came: submitit ignores a SIGTERM, and requeues on the SIGUSR2 that follows it."""
+        for number, frame in list(self._frames.items()):
+            earlier = self._earlier.get(number)
+            if callable(earlier) and earlier is not signal.default_int_handler and not self.insisted:
+                earlier(number, frame)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -60,8 +62,9 @@ class Signals:
                 signal.raise_signal(number)
             return
         self.insisted = number == self.received == signal.SIGINT
+        self._frames.setdefault(number, frame)
         if self.received is None:
-            self.received, self._frame = number, frame
+            self.received = number
             self._on_signal()
         if self.insisted or not self.can_wait:
             self._pause_now()

@@ -65,6 +65,7 @@ class Tracked:
         """The names and shapes that each part had when the run first tracked it."""
         self.reassigned: set[str] = set()
         """Parts that are no longer the object that was passed in, which the script may still use for other ends."""
+        self._first_ids: dict[str, dict[Path, int]] = {}
         self.of_plugins: set[str] = set()
         self._as_built: set[str] = set()
         self._plain_types: set[type] = set()
@@ -103,6 +104,7 @@ class Tracked:
         parts = {name: encode(value, name, self) for name, value in things.items()}
         self.things.update(things)
         self.reassigned -= things.keys()
+        self._first_ids.update((name, part.ids) for name, part in parts.items())
         self.watch(parts)
         return parts
 
@@ -127,12 +129,21 @@ class Tracked:
             name: encode(value, name, self) for name, value in self.things.items() if names is None or name in names
         }
 
-    def restore(self, checkpoint: SavedCheckpoint, names: Collection[str], reassigned: Collection[str]) -> None:
-        """All of `names`, or none."""
-        shared = Restoration(str(checkpoint.path), self._all_objects)
+    def replaced(self, parts: Mapping[str, Part]) -> list[str]:
+        """The places inside parts that no longer hold the object that the script put there."""
+        pairs = ((path, first, part) for name, part in parts.items() for path, first in self._first_ids[name].items())
+        return [dotted(path) for path, first, part in pairs if len(path) > 1 and part.ids.get(path) != first]
+
+    def restore(self, checkpoint: SavedCheckpoint, names: Collection[str], own: Mapping[str, Any]) -> None:
+        """All of `names`, or none. `own` is pillion's own part of the checkpoint."""
+        reassigned, replaced = own["reassigned"], set(own["replaced"])
+        firsts = ((dotted(path), first) for name in names if replaced for path, first in self._first_ids[name].items())
+        shared = Restoration(
+            str(checkpoint.path), self._all_objects, replaced={each for each in firsts if each[0] in replaced}
+        )
         with ArrayReader(checkpoint, self.rank) as reader:
             plans = {}
-            for name in names:
+            for name in sorted(names, key=lambda name: name in reassigned):  # the others have first claim to an object
                 saved = decode_part(checkpoint.part(name, self.rank), reader)
                 anew = name in reassigned and name not in self.reassigned
                 plans[name] = Restorer(self, shared, (name,), name in self._as_built, anew).plan(
@@ -195,7 +206,7 @@ class Tracked:
             adapters = [None if registry.of_array(each) else adapter_for(each) for each in (before, value)]
             if any(adapter and adapter.in_place for adapter in adapters):
                 self.watch(self.encode([name]))
-                if self.in_loop and adapters[1] and adapters[1].in_place and adapters[0] is not adapters[1]:
+                if self.in_loop and adapters[1] and adapters[1].in_place and type(before) is not type(value):
                     warn(
                         f"{name} became a {type(value).__name__} inside the loop. A resume will fail, since only the "
                         "script can build one. Build and track it before the loop, or assign its state_dict() instead."

@@ -19,6 +19,7 @@ FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 
 _PACK_FROM = 64
 _OPENING_BYTES = 1 << 22
+_OPENING_FLOAT_BYTES = 1 << 12  # room for class weights and the like, not for a model
 _OPENING_NODES = 20_000
 _KEEP = {"is": "keep"}
 _MAPPINGS = {dict: "dict", collections.OrderedDict: "ordereddict", collections.Counter: "counter"}
@@ -42,6 +43,9 @@ class Part:
     arrays: dict[str, LiveArray] = field(default_factory=dict)
     objects: dict[Path, tuple[Adapter, Any]] = field(default_factory=dict)
 
+    ids: dict[Path, int] = field(default_factory=dict)
+    """Of its containers and arrays, outside modules and optimizers."""
+
     def main_arrays(self) -> dict[str, LiveArray]:
         return {key: array for key, array in self.arrays.items() if not array.aside}
 
@@ -56,7 +60,7 @@ def encode(value: Any, name: str, context: Context) -> Part:
 
 
 def encode_opening(value: Any, name: str, context: Context) -> Any:
-    """A self-contained structure with the part's generators, plain values and small integer arrays."""
+    """A self-contained structure with the part's generators, plain values and small arrays."""
     try:
         return _OpeningEncoder(context).run(value, name).structure
     except TooLarge:
@@ -85,6 +89,8 @@ class Encoder:
             return value if math.isfinite(value) else {"is": "float", "value": repr(value)}
         if kind is str:
             return value if _is_utf8(value) else {"is": "str", "value": value.encode(errors="surrogatepass").hex()}
+        if self.role is None:
+            self.part.ids[path] = id(value)
         if (framework := registry.of_array(value)) and framework.is_plain_array(value):
             return self.array(value, framework, path)
         if id(value) in self._ancestors:
@@ -194,7 +200,7 @@ class Encoder:
 class _OpeningEncoder(Encoder):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._bytes = self._nodes = 0
+        self._bytes = self._float_bytes = self._nodes = 0
 
     def node(self, value: Any, path: Path) -> Any:
         self._nodes += 1
@@ -210,7 +216,10 @@ class _OpeningEncoder(Encoder):
 
     def array(self, value: Any, framework: Framework, path: Path) -> Any:
         spec = _describe(value, framework, path)
-        weight = dtypes.is_inexact(spec.dtype) and math.prod(spec.shape) > 1
+        weight = False
+        if dtypes.is_inexact(spec.dtype) and math.prod(spec.shape) > 1:
+            self._float_bytes += spec.nbytes if spec.nbytes <= _OPENING_FLOAT_BYTES else 0
+            weight = max(spec.nbytes, self._float_bytes) > _OPENING_FLOAT_BYTES
         if weight or framework.shards(value) is not None or self._bytes + spec.nbytes > _OPENING_BYTES:
             return _KEEP
         return self._inline(value, framework, spec)

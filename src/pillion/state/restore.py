@@ -24,6 +24,8 @@ class Restoration:
     objects: Callable[[], list[Any]] = list
     """Lists every tracked object that has an adapter."""
     opening: bool = False
+    replaced: set[tuple[str, int]] = field(default_factory=set)
+    """By path and id, the objects that training put others in the place of. The script may still use them."""
     fallible: set[str] = field(default_factory=set)
     """Parts whose restore runs the user's own code."""
     claims: dict[Hashable, Any] = field(default_factory=dict)
@@ -92,12 +94,17 @@ class Restorer:
         """One live container can stand under two names, whose values may since have gone separate ways."""
         if self.anew or isinstance(live, tuple):
             return plan(self, saved, live)
+        if self._was_replaced(live):
+            return plan(self, saved, copy.copy(live))
         if id(live) not in self.shared.claims:
             self.shared.claims[id(live)] = saved, live  # holding it keeps its id from being reused
             self.shared.thunks[id(live)] = functools.cache(plan(self, saved, live))
         if self.shared.claims[id(live)][0] is saved or self.shared.claims[id(live)][0] == saved:
             return self.shared.thunks[id(live)]
         return plan(replace(self, anew=True), saved, live)
+
+    def _was_replaced(self, live: Any) -> bool:
+        return bool(self.shared.replaced) and (dotted(self.path), id(live)) in self.shared.replaced
 
     def _mapping(self, saved: dict[Any, Any], live: dict[Any, Any]) -> Thunk:
         if not self.lenient:
@@ -108,7 +115,12 @@ class Restorer:
                     f"has other entries than were saved (only in the checkpoint: {listing(gone, 4)}; "
                     f"only in the script: {listing(added, 4)})"
                 )
-        items = {key: self.plan(value, live.get(key, MISSING), key) for key, value in saved.items()}
+        factory = getattr(live, "default_factory", None)  # what it makes may have a factory that no file can name
+
+        def counterpart(key: Any) -> Any:
+            return live[key] if key in live else factory() if factory and isinstance(saved[key], dict) else MISSING
+
+        items = {key: self.plan(value, counterpart(key), key) for key, value in saved.items()}
 
         def restore() -> Any:
             values = {key: item() for key, item in items.items()}
@@ -151,7 +163,13 @@ class Restorer:
         fits = spec is not None and (spec.shape, spec.dtype) == (saved.spec.shape, saved.spec.dtype)
         if spec and not fits and not self.lenient:
             raise self.mismatch(f"is {spec}, and was saved as {saved.spec}")
-        if self.anew or not fits or not framework.mutable or (framework.name != saved.framework and self.lenient):
+        if (
+            self.anew
+            or self._was_replaced(live)
+            or not fits
+            or not framework.mutable
+            or (framework.name != saved.framework and self.lenient)
+        ):
             return self._new_array(saved, live, None if self.lenient else framework)
         identity = framework.identity(live)
         if (
@@ -180,6 +198,12 @@ class Restorer:
         if adapter.in_place and (live is MISSING or not adapter.accepts(live)):
             found = "missing" if live is MISSING else f"a {type(live).__name__}"
             raise self.mismatch(f"is {found}, and was saved as a {saved.type}, which only the script can build")
+        if adapter.in_place and not self.shared.opening:
+            first = self.shared.claims.setdefault(("object", id(live)), (saved, live))[0]
+            if (
+                first is not saved and first != saved
+            ):  # one object under two names, as before `s.best = deepcopy(model)`
+                live = copy.deepcopy(live)
         if adapter.may_fail:
             self.shared.fallible.add(self.path[0])
         # An object with an identity is the one to restore, even inside a container that is built anew.

@@ -202,9 +202,10 @@ def submitit_task(rank, root, variables, signals):
     return utils.pickle_load(paths.result_pickle)
 
 
-@pytest.mark.parametrize(("size", "signals"), [(1, [signal.SIGUSR2]), (2, [signal.SIGUSR2])])
+@pytest.mark.parametrize(
+    ("size", "signals"), [(1, [signal.SIGUSR2]), (2, [signal.SIGUSR2]), (1, [signal.SIGTERM, signal.SIGUSR2])]
+)
 def test_submitit_requeues_once_the_pause_is_durable(cluster, size, signals):
-    pytest.importorskip("submitit")
     outcomes = on_ranks(submitit_task, cluster.runs, cluster.job, signals, size=size)
     assert pillion.open(cluster.runs / "run-0001").status == "paused"
     assert cluster.calls() == ["requeue 77 step-00000003"], outcomes[0].output

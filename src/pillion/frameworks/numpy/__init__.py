@@ -1,5 +1,6 @@
 """NumPy arrays and generators, and Python's `random`. Always active."""
 
+import functools
 import random
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -62,7 +63,7 @@ class NumPy(Framework):
             return _slot(lambda: value.get_state(legacy=False), value.set_state)
         bits = value.bit_generator if isinstance(value, np.random.Generator) else value
         if isinstance(bits, np.random.BitGenerator):
-            return _slot(lambda: bits.state, lambda state: setattr(bits, "state", state))
+            return _slot(functools.partial(_state_of, bits), functools.partial(_set_state, bits))
         return None
 
     def is_global_generator(self, value: Any) -> bool:
@@ -73,6 +74,19 @@ class NumPy(Framework):
             "numpy": _slot(lambda: np.random.get_state(legacy=False), np.random.set_state),
             "numpy.python": Slot(random.getstate, random.setstate),
         }
+
+
+def _state_of(bits: np.random.BitGenerator) -> Any:
+    """`spawn` counts its children in the seed sequence, which `state` leaves out."""
+    seeds = bits.seed_seq
+    return {**bits.state, "spawned": seeds.n_children_spawned if isinstance(seeds, np.random.SeedSequence) else 0}
+
+
+def _set_state(bits: np.random.BitGenerator, state: Any) -> None:
+    bits.state, seeds = state, bits.seed_seq
+    if isinstance(seeds, np.random.SeedSequence) and seeds.n_children_spawned != state["spawned"]:
+        settings: Any = {**seeds.state, "n_children_spawned": state["spawned"]}
+        np.random.SeedSequence.__init__(seeds, **settings)  # the count has no setter
 
 
 def _slot(get: Callable[[], Any], put: Callable[[Any], None]) -> Slot:
