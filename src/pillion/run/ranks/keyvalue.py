@@ -39,14 +39,21 @@ def find_group() -> Group:
     return Solo()
 
 
+def _launch(channel: Channel) -> str:
+    """Tells this start's keys from those of earlier ones, since torchrun's store outlives a restart."""
+    # Each node counts only the restarts that it caused, so with several nodes rank 0 draws a number for all.
+    if os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and (drawn := channel.exchange([int.from_bytes(os.urandom(6))])):
+        return f"{drawn[0][0]:.0f}"
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
 class KeyValueGroup:
     def __init__(self, channel: Channel) -> None:
         self.rank, self.size = channel.rank, channel.size
         self.progress: Callable[[], float] = lambda: 0.0
         """How many boundaries this rank has come to. A rank that is further on cannot still make this one's call."""
         self._channel = channel
-        # The launcher's store outlives a restart, and one script may make several runs.
-        self._prefix = f"pillion/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_runs)}/"
+        self._prefix = f"pillion/{_launch(channel)}/{next(_runs)}/"  # one script may make several runs
         self._calls: collections.Counter[str] = collections.Counter()
         self._hurried = False
         self._limit = threading.local()
