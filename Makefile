@@ -11,7 +11,7 @@ demo: .venv/.demo ## Train, get killed three times, and end with the plain loop'
 
 test: lint ## Run the linters and all tests
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

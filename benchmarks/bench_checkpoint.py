@@ -1,4 +1,4 @@
-"""Saving and restoring beside the peers and the machine's limit, and the cost of an empty step."""
+"""Saving and restoring beside the peers and the bare operations, and the cost of an empty step."""
 
 import argparse
 import functools
@@ -121,7 +121,7 @@ def with_pillion(state, folder):
 
 
 CONTENDERS = {
-    "the machine's limit": the_machine,
+    "bare copy, write, read": the_machine,
     "pillion": with_pillion,
     "torch.save": synchronous(torch.save, torch.load),
     "safetensors": synchronous(safetensors.torch.save_file, safetensors.torch.load_file),
@@ -138,12 +138,12 @@ def compare(title, state, root, rounds, names):
             shutil.rmtree(root / "one")
             os.sync()
     print(f"\n{title}, seconds: median (least to most) of {rounds}")
-    print(f"{'':22}{'loop blocked':26}{'until durable':26}restore, cold cache")
+    print(f"{'':24}{'loop blocked':26}{'until durable':26}restore, cold cache")
     for name, rows in results.items():
         cells = (
             f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})" for each in zip(*rows, strict=True)
         )
-        print(f"{name:22}" + "".join(f"{cell:26}" for cell in cells), flush=True)
+        print(f"{name:24}" + "".join(f"{cell:26}" for cell in cells), flush=True)
 
 
 def empty_step(root, steps=300_000):

@@ -68,7 +68,7 @@ def measure(folder, repeats):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=13)
+    parser.add_argument("--repeats", type=int, default=41)
     with tempfile.TemporaryDirectory() as scratch:
         results = measure(f"{scratch}/run", parser.parse_args().repeats)
     print(f"{'':22}{'median ms':>10}{'allocated MB':>14}")

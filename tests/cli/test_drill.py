@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -60,11 +62,11 @@ with pillion.Run("runs/real") as run:
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     """Every test also pins that the drill leaves no scratch file, no process and no real run folder."""
-    (tmp_path / "scratch").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
-    monkeypatch.chdir(tmp_path)
-    yield
-    assert not list((tmp_path / "scratch").glob("pillion-*"))
+    with tempfile.TemporaryDirectory() as folder:  # short, since loader workers put Unix sockets there
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.chdir(tmp_path)
+        yield
+        assert not list(Path(folder).glob("pillion-*"))
     assert not any(map(is_alive, noted("starts")))
     assert not os.path.exists("runs")
 

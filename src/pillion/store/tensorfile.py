@@ -20,6 +20,7 @@ from pillion.store.dtypes import Bytes
 SUFFIX = ".safetensors"
 MAX_HEADER = 100_000_000
 _BLOCK = 1 << 22
+_ADVISE_EVERY = 1 << 25
 
 
 @dataclass(slots=True)
@@ -42,7 +43,7 @@ def write(path: Path, tensors: Sequence[Tensor], metadata: dict[str, str] | None
     # Wide types first keeps every tensor aligned without gaps, which the format forbids.
     ordered = sorted(tensors, key=lambda tensor: -dtypes.numpy_dtype(tensor.dtype).itemsize)
     header = _header(ordered, metadata)
-    digest = xxhash.xxh3_64(header)
+    digest, unadvised = xxhash.xxh3_64(header), 0
     with path.open("wb", buffering=1 << 20) as file:
         file.write(header)
         for tensor in ordered:
@@ -51,6 +52,10 @@ def write(path: Path, tensors: Sequence[Tensor], metadata: dict[str, str] | None
                 block = data[start : start + _BLOCK]
                 digest.update(block)
                 file.write(block)
+                if (unadvised := unadvised + len(block)) >= _ADVISE_EVERY and hasattr(os, "posix_fadvise"):
+                    # Starts the disk on what is written so far, and gives back the page cache that it is done with.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    unadvised = 0
         file.flush()
         files.sync(file.fileno())
         return file.tell(), digest.hexdigest()

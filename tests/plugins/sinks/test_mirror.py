@@ -434,6 +434,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_with_none_left_every_start_is_r
 
 
 def test_each_side_mends_the_other(path, url, far):
+    train(path, url, 2)  # so that a journal is left to know the run by, however few pieces were sent
     train(path, url, 6)
     flip_byte(one(path, "checkpoints/step-00000006-*/w.safetensors"))
     one(far, "checkpoints/step-00000004-*/w.safetensors").write_bytes(b"short")

@@ -350,3 +350,13 @@ def test_monitors_see_the_whole_of_a_sharded_model(path):
     assert run.metric("weight/norm").values[-1] == pytest.approx(torch.nn.utils.get_total_norm(weights).item())
     histograms = [each.data for each in run.events() if getattr(each, "name", "") == "weight/histogram/model.0.weight"]
     assert sum(histograms[-1]["counts"]) == 32
+
+
+def over_a_file_store(rank, path):
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=f"file://{path}.store", rank=rank, world_size=2)
+    return counting(rank, path, save_on_main, steps=9)
+
+
+def test_ranks_that_met_through_a_file(path):
+    assert values(on_ranks(over_a_file_store, path)) == [(9, "run")] * 2

@@ -37,7 +37,8 @@ class StoreChannel:
     def delete(self, key: str) -> None:
         self._store.delete_key(key)
         index = 0
-        while self._store.delete_key(f"{key}#{index}"):
+        while self._store.check([f"{key}#{index}"]):  # a FileStore's `delete_key` is true for any key
+            self._store.delete_key(f"{key}#{index}")
             index += 1
 
     def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]] | None:
