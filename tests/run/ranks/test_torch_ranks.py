@@ -4,6 +4,8 @@ import copy
 import functools
 import os
 import signal
+import subprocess
+import sys
 import time
 import types
 
@@ -360,3 +362,13 @@ def over_a_file_store(rank, path):
 
 def test_ranks_that_met_through_a_file(path):
     assert values(on_ranks(over_a_file_store, path)) == [(9, "run")] * 2
+
+
+def test_a_sharded_checkpoint_warm_starts_and_bundles_in_one_process(path, tmp_path):
+    values(on_ranks(under_pillion, functools.partial(few_steps, "fsdp", 2), path))
+    subprocess.run(
+        [sys.executable, "-m", "pillion", "bundle", path, "--at=latest", "-o", tmp_path / "file"], check=True
+    )
+    pillion.load_weights(model := toys.net(), path)
+    assert frozen(model) == frozen(safetensors.torch.load_file(tmp_path / "file"))
+    assert frozen(model) == frozen(pillion.open(path).load("model"))
