@@ -18,8 +18,9 @@ SCRIPT = Path(__file__).parents[2] / "examples/cluster.py"
 
 def torchrun(path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
-    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or gloo may find a dead rank's address after the restart
     return subprocess.Popen([*launcher, *rendezvous, SCRIPT, path, "--epochs=5", "--fsdp"], env=variables)
 
 
