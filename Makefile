@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test lint format bench
+.PHONY: help demo test chaos lint format bench
 
 help: ## List these commands
 	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
@@ -12,6 +12,9 @@ demo: .venv/.demo ## Train, get killed three times, and end with the plain loop'
 test: lint ## Run the linters and all tests
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+chaos: .venv/.dev ## Run the long fault campaign, of which `make test` runs a slice
+	$(BIN)/pytest tests/chaos --long
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

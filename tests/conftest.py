@@ -22,6 +22,22 @@ settings.load_profile("quick")
 pytest.register_assert_rewrite("tests.harness")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the whole fault campaign, not a slice of it")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--long"):
+        for item in items:
+            item.add_marker(pytest.mark.timeout(0))
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    """Whether this is `make chaos`."""
+    return request.config.getoption("--long")
+
+
 @pytest.fixture
 def path(tmp_path):
     """Where a run can go."""
