@@ -26,14 +26,18 @@ format: .venv/.dev ## Format the code and sort its imports
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: .venv/.dev ## Measure pillion beside its peers
-	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit 1; done
+bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the table in docs/performance.md
+	.venv-peers/bin/python benchmarks/suite.py
 
-.venv/.pip:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "pip>=25.1"
+.venv/.pip .venv-peers/.pip:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "pip>=25.1"
 	touch $@
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml .venv/.pip
 	$(BIN)/pip install --quiet --editable . --group $*
+	touch $@
+
+.venv-peers/.peers: pyproject.toml .venv-peers/.pip
+	$(@D)/bin/pip install --quiet --editable . --group peers
 	touch $@
