@@ -1,25 +1,18 @@
-"""What the harness's fork server imports once, so that its children need not. It starts no thread and no backend."""
+"""What the harness's fork server does once, so that its children need not. It starts no thread and no backend."""
 
 import contextlib
 import gc
 import importlib
 
 import pillion
+from pillion.run import environment, sources
 from pillion.store import lineage, manifest
 
+gc.disable()  # each hole that a collection leaves is a page that every child would fill, and so copy
 for name in (
-    *(
-        "pytest",
-        "hypothesis",
-        "torch",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.checkpoint",
-        "torch.profiler._cupti_monitor",
-        "jax",
-        "optax",
-        "tests.harness",
-    ),
+    *("pytest", "hypothesis", "pynvml", "jax", "optax"),
+    *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
+    *("torch.profiler._cupti_monitor", "tests.harness"),
     *("pillion.frameworks.numpy", "pillion.frameworks.torch", "pillion.frameworks.jax"),
 ):
     with contextlib.suppress(ImportError):
@@ -29,4 +22,7 @@ pillion.Run("unused")  # builds the default plugins' validators
 manifest._validator()
 for kind in lineage.EVENT_TYPES:
     lineage._validator(kind)
+environment._variables()
+sources.own_modules()
 gc.freeze()
+gc.enable()

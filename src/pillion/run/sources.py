@@ -1,6 +1,7 @@
 """A snapshot of the user's own source files."""
 
 import functools
+import itertools
 import os
 import site
 import sys
@@ -12,6 +13,9 @@ import xxhash
 
 MAX_FILE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 16 << 20
+
+_LIBRARIES: set[str] = set()
+"""Modules that need no second look. A framework brings thousands."""
 
 
 class Sources:
@@ -28,13 +32,10 @@ class Sources:
         """Each file is copied when it is first seen, before the user has edited it for the next run."""
         main = getattr(sys.modules.get("__main__"), "__file__", None)
         base = Path(main).absolute().parent if isinstance(main, str) and _is_own(main) else Path.cwd()
-        modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-        found = {module.get("__name__"): module.get("__file__") for module in modules}
-        for module, file in sorted(found.items(), key=lambda item: item[0] != "__main__"):
-            if isinstance(file, str) and file not in self._seen:
+        for module, file in own_modules().items():
+            if file not in self._seen:
                 self._seen.add(file)
-                if _is_own(file):
-                    self._copy(Path(os.path.abspath(file)), base, str(module))
+                self._copy(Path(os.path.abspath(file)), base, module)
 
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(ascii(sorted(self._digests.items())).encode())
@@ -56,6 +57,18 @@ class Sources:
         self._digests[name] = xxhash.xxh3_64_hexdigest(data)
         (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self._folder / name).write_bytes(data)
+
+
+def own_modules() -> dict[str, str]:
+    """The file of each, the script's first."""
+    found = {}
+    for name in ("__main__", *itertools.filterfalse(_LIBRARIES.__contains__, list(sys.modules))):
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and _is_own(file):
+            found[name] = file
+        else:
+            _LIBRARIES.add(name)
+    return found
 
 
 def _is_own(file: str) -> bool:
