@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test chaos lint format bench
+# Byte code is written at the first import, since compiling every installed file takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test pytest chaos lint format bench
 
 help: ## List these commands
 	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
@@ -9,8 +12,9 @@ help: ## List these commands
 demo: .venv/.demo ## Train, get killed three times, and end with the plain loop's weights
 	$(BIN)/python examples/demo.py
 
-test: lint ## Run the linters and all tests
-	$(BIN)/python -m compileall -q src
+test: lint pytest ## Run the linters and all tests
+
+pytest: .venv/.dev ## Run the tests alone
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 chaos: .venv/.dev ## Run the long fault campaign, of which `make test` runs a slice
@@ -34,8 +38,16 @@ bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the t
 	$(@D)/bin/pip install --quiet "pip>=25.1"
 	touch $@
 
-.venv/.demo .venv/.dev: .venv/.%: pyproject.toml .venv/.pip
-	$(BIN)/pip install --quiet --editable . --group $*
+.venv/.demo: pyproject.toml .venv/.pip
+	$(BIN)/pip install --quiet --editable . --group demo
+	touch $@
+
+# uv is several times faster than pip, and reads none of its settings. So it is told pip's index, and PyTorch comes by
+# pip, which may have been pointed at the build for this machine.
+.venv/.dev: pyproject.toml .venv/.pip
+	$(BIN)/pip install --quiet --no-compile --no-deps uv $$(grep -om1 'torch==[0-9.]*' pyproject.toml)
+	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
+	  $(BIN)/uv pip install --quiet --python .venv $${index:+--default-index "$$index"} --editable . --group dev
 	touch $@
 
 .venv-peers/.peers: pyproject.toml .venv-peers/.pip
