@@ -25,6 +25,10 @@ class Untrackable(PillionError, TypeError):
     """A value that pillion cannot save."""
 
 
+class Unsupported(PillionError):
+    """This release of a framework lacks something that pillion needs."""
+
+
 class StorageError(PillionError):
     """The file system refused a read or a write, or a file needs a newer pillion."""
 

@@ -112,7 +112,7 @@ class Survey:
         persistent = loader.num_workers and loader.persistent_workers
         if loader.num_workers and not getattr(loader, "in_order", True):
             self.caveat = "the loader has in_order=False, so its order depends on timing"
-        if path and (not persistent or package_of(loader._iterator) not in ("builtins", "pillion")):
+        if path and (not persistent or package_of(_torch().kept_iterator(loader)) not in ("builtins", "pillion")):
             driver = None  # the script is reading from its workers, so they cannot be replaced
         else:
             driver = next(filter(None, (each.loader(loader) for each in self._tracked.companions())), None)
@@ -158,6 +158,10 @@ class Survey:
                         yield f"{path}:{name}", Hidden(slot, owner, always=loaded and pending)
 
 
+def _torch() -> Any:
+    return registry.extension("torch", "internals")
+
+
 def _is_streamed(loader: Any) -> bool:
     return any(kind.__name__ == "IterableDataset" for kind in type(loader.dataset).__mro__)
 
@@ -192,12 +196,14 @@ def _within(value: Any, depth: int = 3) -> Iterator[Any]:
 
 def _memory(value: Any) -> Any:
     """The array that a view is of, or else the value itself."""
-    base = getattr(value, "base", getattr(value, "_base", None)) if registry.of_array(value) else None
+    if not (framework := registry.of_array(value)):
+        return value
+    base = _torch().viewed(value) if framework.name == "torch" else getattr(value, "base", None)
     return base if registry.of_array(base) else value
 
 
 def _is_iterator(value: Any) -> bool:
-    of_a_loader = package_of(value) == "torch" and getattr(value, "_persistent_workers", None) is False
+    of_a_loader = package_of(value) == "torch" and _torch().is_passing(value)
     return of_a_loader or type(value) in (types.GeneratorType, *_PLAIN_ITERATORS)
 
 

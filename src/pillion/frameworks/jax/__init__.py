@@ -1,5 +1,11 @@
 """JAX, with optax, Flax and Equinox."""
 
-from pillion.frameworks.jax.framework import Jax
+import jax
+
+from pillion.frameworks.versions import require_supported
+
+require_supported(jax)  # before an import below can fail less clearly
+
+from pillion.frameworks.jax.framework import Jax  # noqa: E402
 
 FRAMEWORK = Jax()

@@ -1,17 +1,15 @@
-"""`jax.distributed`: its key-value store, which JAX has no public name for."""
+"""`jax.distributed`: its key-value store."""
 
 from collections.abc import Sequence
 
 import jax
 
+from pillion.frameworks.jax import internals
+
 
 class ClientChannel:
     def __init__(self) -> None:
-        state = jax._src.distributed.global_state
-        self.rank: int = state.process_id
-        self.size: int = state.num_processes
-        assert state.client is not None
-        self._client = state.client
+        self.rank, self.size, self._client = internals.coordination()
 
     def put(self, key: str, value: bytes) -> None:
         self._client.key_value_set_bytes(_flat(key), value, allow_overwrite=True)

@@ -21,7 +21,7 @@ from pillion.frameworks.base import (
     careful_norm,
     spread,
 )
-from pillion.frameworks.jax import arrays
+from pillion.frameworks.jax import arrays, internals
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
@@ -95,7 +95,7 @@ class Jax(Framework):
 
     def devices(self) -> dict[str, Any]:
         # Asking for devices would start the backend, and `jax.distributed.initialize` has to come before that.
-        if not getattr(jax._src.xla_bridge, "backends_are_initialized", bool)():
+        if not internals.backends_have_started():
             return {}
         devices = jax.local_devices()
         return {"devices": [device.device_kind for device in devices], "platform": devices[0].client.platform_version}

@@ -1,6 +1,7 @@
 """Tells the parameters in tracked trees from optimizer state and running statistics."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ import jax
 from pillion.frameworks.base import dotted
 
 _BY_NAME = ("opt_state", "batch_stats")
-_BY_TYPE = ("optax.", "pillion.frameworks.jax.guard.", "flax.nnx.variablelib.BatchStat", "equinox.nn._stateful.State")
+_BY_PACKAGE = ("optax.", "pillion.frameworks.jax.guard.")
+_BY_CLASS = {"flax.nnx": "BatchStat", "equinox.nn": "State"}
 
 
 def others(things: Mapping[str, Any]) -> Iterator[str]:
@@ -24,4 +26,5 @@ def others(things: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _is_other(node: Any) -> bool:
-    return f"{type(node).__module__}.{type(node).__name__}".startswith(_BY_TYPE)
+    classes = tuple(getattr(sys.modules[home], name) for home, name in _BY_CLASS.items() if sys.modules.get(home))
+    return isinstance(node, classes) or f"{type(node).__module__}.".startswith(_BY_PACKAGE)

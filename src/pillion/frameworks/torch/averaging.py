@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from pillion import rules
 from pillion.frameworks.averaging import MovingAverage
 from pillion.frameworks.selection import Trainable
-from pillion.frameworks.torch import distributed, modules, norms
+from pillion.frameworks.torch import distributed, internals, modules, norms
 
 Leaves = dict[Any, Any]
 
@@ -95,7 +94,7 @@ class Average(MovingAverage):
                 targets.append(distributed.local(value))
             done.add(id(average))
         if averages:
-            torch._foreach_lerp_(averages, targets, weight)
+            internals.lerp_each(averages, targets, weight)
 
     def _match(self, model: Any) -> Leaves:
         """The live leaves. One that is new or has another shape, as after a change of head, starts its average now."""
@@ -147,23 +146,24 @@ def _state(value: Any) -> Any:
 
 
 def _leaves(model: Any) -> tuple[Leaves, Any]:
-    return _flatten(_state(model) if modules.unwrap(model) is not None else _pytree.tree_map(_state, model))
+    return _flatten(_state(model) if modules.unwrap(model) is not None else internals.pytree().tree_map(_state, model))
 
 
 def _flatten(tree: Any) -> tuple[Leaves, Any]:
     if type(tree) is dict and all(isinstance(each, torch.Tensor) for each in tree.values()):
         return dict(tree), None  # a module's entries, as nearly always; a tree walk would cost more than a small update
-    pairs, structure = _pytree.tree_flatten_with_path(tree)
-    return {_pytree.keystr(path): leaf for path, leaf in pairs}, structure
+    pytree = internals.pytree()
+    pairs, structure = pytree.tree_flatten_with_path(tree)
+    return {pytree.keystr(path): leaf for path, leaf in pairs}, structure
 
 
 def _unflatten(leaves: Leaves, structure: Any) -> Any:
-    return dict(leaves) if structure is None else _pytree.tree_unflatten(list(leaves.values()), structure)
+    return dict(leaves) if structure is None else internals.pytree().tree_unflatten(list(leaves.values()), structure)
 
 
 def _parameters(model: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
-    for leaf in _pytree.tree_leaves(model):
+    for leaf in [model] if modules.unwrap(model) is not None else internals.pytree().tree_leaves(model):
         if (module := modules.unwrap(leaf)) is not None:
             found += module.parameters()
         elif isinstance(leaf, torch.Tensor):

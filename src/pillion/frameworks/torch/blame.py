@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import Node
-from torch.utils._pytree import tree_leaves
 
+from pillion.frameworks.torch import internals
 from pillion.frameworks.torch.modules import plain_names, unwrap
 
 
@@ -79,7 +79,7 @@ class Blame:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    found = (each for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
+    found = (each for each in internals.pytree().tree_leaves(tree) if isinstance(each, torch.Tensor))
     return [each for each in found if each.layout == torch.strided and not each.is_nested and each.itemsize > 1]
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from pillion.errors import UsageError, listing, warn
+from pillion.frameworks.torch import internals
 from pillion.frameworks.torch.modules import plain_names, unwrap
 
 
@@ -19,7 +19,7 @@ def is_model(value: Any) -> bool:
 
 def is_compiled(value: Any) -> bool:
     modules = module.modules() if (module := unwrap(value)) is not None else ()
-    return any("_orig_mod" in each._modules or each._compiled_call_impl is not None for each in modules)
+    return any(map(internals.is_compiled, modules))
 
 
 def source(model: Any) -> Hashable:
@@ -31,14 +31,8 @@ def reaching_compiled_code(key: Hashable) -> contextlib.AbstractContextManager[A
     return torch.compiler.set_stance("force_eager")
 
 
-@contextlib.contextmanager
-def readable(value: Any) -> Iterator[Any]:
-    """Under `torch.func`, a tensor wraps the one that has the values: those of the whole batch, for `vmap`."""
-    if not torch._C._are_functorch_transforms_active():
-        yield value
-        return
-    with torch._C._DisableFuncTorch():
-        yield pytree.tree_map_only(torch.Tensor, torch.func.debug_unwrap, value)
+def readable(value: Any) -> contextlib.AbstractContextManager[Any]:
+    return internals.outside_transforms(value)
 
 
 @contextlib.contextmanager

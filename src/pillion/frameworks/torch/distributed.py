@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from pillion.errors import Untrackable
 from pillion.frameworks.base import Shard
+from pillion.frameworks.torch import internals
 
 _MOST_BYTES = 4 << 20  # the store refuses values above 8 MB
 
@@ -18,7 +19,7 @@ class StoreChannel:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # A connection of its own: torch holds the default one while it waits for a new process group.
-        self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+        self._store = internals.default_store().clone()
 
     def put(self, key: str, value: bytes) -> None:
         *earlier, last = [value[start : start + _MOST_BYTES] for start in range(0, len(value), _MOST_BYTES)]
@@ -55,7 +56,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return internals.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def require_whole_values(tensor: Any) -> None:
@@ -66,8 +67,7 @@ def require_whole_values(tensor: Any) -> None:
 def own_shards(tensor: Any) -> list[Shard]:
     if tensor.device_mesh.get_coordinate() is None:
         return []
-    (chunk,) = tensor.__create_chunk_list__()
-    return [Shard(tuple(chunk.offsets), local(tensor).detach())]
+    return [Shard(internals.shard_offset(tensor), local(tensor).detach())]
 
 
 def shards_to_write(tensor: Any, turn: int) -> list[Shard]:

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils import _pytree as pytree
 
-from pillion.frameworks.torch import tensors
+from pillion.frameworks.torch import internals, tensors
 from pillion.frameworks.torch.weights import plain_model
 
 Outputs = list[NDArray[Any]]
@@ -22,7 +21,7 @@ Outputs = list[NDArray[Any]]
 class Exporter:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model = plain_model(model)
-        self._example = pytree.tree_map_only(np.ndarray, torch.tensor, (args, self._in_order(kwargs)))
+        self._example = internals.pytree().tree_map_only(np.ndarray, torch.tensor, (args, self._in_order(kwargs)))
         self.batch_size = next((len(each) for each in _tensors(self._example) if each.dim()), 0)
 
     @contextlib.contextmanager
@@ -84,7 +83,7 @@ class Exporter:
             rows = torch.arange(size, device=tensor.device) % self.batch_size
             return tensor.detach()[rows] if self._is_batched(tensor) else tensor.detach().clone()
 
-        return pytree.tree_map_only(torch.Tensor, resized, self._example)
+        return internals.pytree().tree_map_only(torch.Tensor, resized, self._example)
 
     def _is_batched(self, tensor: torch.Tensor) -> bool:
         return tensor.dim() > 0 and len(tensor) == self.batch_size
@@ -96,7 +95,7 @@ class Exporter:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in internals.pytree().tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 @contextlib.contextmanager

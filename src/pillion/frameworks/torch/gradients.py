@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pillion.frameworks.base import Planner, Thunk
+from pillion.frameworks.torch.internals import write_count
 
 _SPENT_AT = "_pillion_spent_at"
 
@@ -14,13 +15,18 @@ def mark_spent(parameters: Iterable[torch.Tensor]) -> None:
     # The mark lives and dies with the gradient, so nothing here keeps its memory alive.
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
-            setattr(gradient, _SPENT_AT, gradient._version)
+            setattr(gradient, _SPENT_AT, write_count(gradient))
+
+
+def is_spent(gradient: torch.Tensor) -> bool:
+    mark = getattr(gradient, _SPENT_AT, None)
+    return mark is not None and mark == write_count(gradient)
 
 
 def training_state(parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """Of a spent gradient only its presence is kept: an optimizer treats None and zeros differently."""
     present = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
-    spent = {name for name, gradient in present.items() if getattr(gradient, _SPENT_AT, None) == gradient._version}
+    spent = {name for name, gradient in present.items() if is_spent(gradient)}
     return {
         "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
         "gradients": {name: gradient.detach() for name, gradient in present.items() if name not in spent},

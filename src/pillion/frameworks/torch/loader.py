@@ -14,7 +14,7 @@ from pillion.errors import UsageError, warn
 from pillion.frameworks import fields, generators
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
 from pillion.frameworks.generators import Slots, States
-from pillion.frameworks.torch import pool, workers
+from pillion.frameworks.torch import internals, pool, workers
 
 _KNOWN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 
@@ -39,11 +39,15 @@ class Loaders:
 
 
 def _is_drivable(data: Any) -> bool:
-    return (
-        fields.is_loader(data)
-        and type(data)._get_iterator.__module__ in _KNOWN_LOADERS
-        and not isinstance(data.dataset, IterDataPipe | MapDataPipe)
-    )
+    if not fields.is_loader(data):
+        return False
+    if not internals.can_drive_loaders():
+        warn(
+            f"pillion cannot seek in the DataLoader of torch {torch.__version__}. A resume replays the current pass, "
+            "and is not exact with persistent workers. Upgrade pillion."
+        )
+        return False
+    return internals.iterator_home(data) in _KNOWN_LOADERS and not isinstance(data.dataset, IterDataPipe | MapDataPipe)
 
 
 @dataclass
@@ -83,7 +87,7 @@ class Driver:
 
     @property
     def sampler(self) -> Any:
-        return None if isinstance(self.loader.dataset, IterableDataset) else self.loader._index_sampler
+        return None if isinstance(self.loader.dataset, IterableDataset) else internals.index_sampler(self.loader)
 
     @property
     def bookmark(self) -> Slot | None:
@@ -119,8 +123,7 @@ class Driver:
     def close(self) -> None:
         self._finalizer()
         if self.persistent and (loader := self._loader()) is not None:
-            vars(loader).pop("_get_iterator", None)
-            loader._iterator = None
+            internals.replace_iterator(loader, None)
 
     def _batches(self, source: pool.Pool | None, turn: int) -> Iterator[Any]:
         count, ended = self.loader.num_workers or 1, set()
@@ -211,24 +214,21 @@ class Driver:
 
     def _take_over(self, loader: DataLoader[Any]) -> None:
         """While the run lasts, iterating the loader directly uses these workers too, as it would without pillion."""
-        if (running := loader._iterator) is not None:
-            seeder = torch.Generator().manual_seed(int(running._base_seed)).get_state().numpy().tobytes()
+        if (running := internals.kept_iterator(loader)) is not None:
+            seeder = torch.Generator().manual_seed(internals.base_seed(running)).get_state().numpy().tobytes()
             self._crew, self._started_by_script = _Crew(loader.num_workers, seeder, self._epochs()), True
-            running._shutdown_workers()  # type: ignore[attr-defined]
-        loader._iterator = None
-        vars(loader)["_get_iterator"] = lambda: _DirectPass(self)
+            internals.shut_down(running)
+        internals.replace_iterator(loader, lambda: _DirectPass(self))
 
 
-class _DirectPass:
+class _DirectPass(internals.KeptIterator):
     """Takes the place of the iterator that a loader with persistent workers keeps and resets."""
-
-    _finished = False
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._reset()
+        self.restart()
 
-    def _reset(self, *_: Any) -> None:
+    def restart(self) -> None:
         self._batches = self._driver.start()
 
     def __iter__(self) -> Self:
@@ -275,11 +275,10 @@ class LoaderAdapter(Adapter):
 
 
 def _position_of(loader: Any) -> Slot:
-    """That of a StatefulDataLoader in the middle of a pass. Asking at another time would start or spoil the next."""
+    """That of a StatefulDataLoader in the middle of a pass."""
 
     def get() -> Any:
-        running = loader._iterator is not None and not loader._iterator._finished
-        return loader.state_dict() if running else loader.next_iter_state
+        return loader.state_dict() if internals.is_in_pass(loader) else loader.next_iter_state
 
     def put(state: Any) -> None:
         if state is None:

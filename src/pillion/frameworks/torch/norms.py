@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.torch import tensors
+from pillion.frameworks.torch import internals, tensors
 
 _WORTH_A_DOT = 1 << 14
 _DOT_TYPES = (torch.float32, torch.float64)
@@ -33,7 +33,7 @@ def norms(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:
         ]
         # Under a loss scale, a float16 result would overflow at every step. On the CPU, widening would copy.
         wider = torch.float32 if dtype in _HALF_TYPES and device.type == "cuda" else None
-        found[indices] = tensors.as_float64(torch.stack(torch._foreach_norm(batch, order, dtype=wider)))
+        found[indices] = tensors.as_float64(torch.stack(internals.norm_of_each(batch, order, wider)))
     for position in np.flatnonzero(np.isinf(found)):  # the squares of finite values can overflow
         found[position] = _scaled_norm(dense[position], order)
     return found

@@ -1,7 +1,4 @@
-"""A DataLoader's worker processes, started through a stand-in loader that takes its indices from pillion.
-
-This file and `workers.py` hold what pillion knows about the private side of torch's loader iterators.
-"""
+"""A DataLoader's worker processes, started through a stand-in loader that takes its indices from pillion."""
 
 import atexit
 import contextlib
@@ -14,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from pillion.frameworks.torch import workers
+from pillion.frameworks.torch import internals, workers
 
 _OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "in_order")
 
@@ -62,19 +59,14 @@ class Pool:
 
     def prefetched(self) -> list[workers.Receipt]:
         """Waits for the batches that were asked for, and leaves them to be received."""
-        iterator = self._iterator
-        while iterator._tasks_outstanding:  # as torch does with batches that arrive early
-            number, delivery = iterator._get_data()
-            iterator._tasks_outstanding -= 1
-            iterator._task_info[number] += (delivery,)
-        return [each[1] for _, (_, each) in sorted(iterator._task_info.items()) if isinstance(each, list)]
+        return [each[1] for each in internals.prefetched(self._iterator) if isinstance(each, list)]
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        processes = getattr(self._iterator, "_workers", ())
+        processes = internals.worker_processes(self._iterator)
         if processes and self._pid == os.getpid():
             with contextlib.suppress(RuntimeError):  # a worker that has died, which the loop has been told of
-                self._iterator._shutdown_workers()
+                internals.shut_down(self._iterator)
             for process in processes:
                 process.kill()
                 process.join()

@@ -6,7 +6,7 @@ import torch
 
 from pillion.errors import Untrackable
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
-from pillion.frameworks.torch import gradients, tensors
+from pillion.frameworks.torch import gradients, internals, tensors
 
 
 class LeafAdapter(Adapter):
@@ -60,8 +60,9 @@ class SparseAdapter(Adapter):
 
     def state(self, value: torch.Tensor, context: Context) -> Any:
         value = value.detach()
-        if value.layout is torch.sparse_coo:  # coalescing would change the order of later sums
-            arrays = {"indices": value._indices(), "values": value._values(), "coalesced": value.is_coalesced()}
+        if value.layout is torch.sparse_coo:
+            indices, values = internals.sparse_parts(value)
+            arrays = {"indices": indices, "values": values, "coalesced": value.is_coalesced()}
         elif value.layout is torch.sparse_csr:
             arrays = {"rows": value.crow_indices(), "columns": value.col_indices(), "values": value.values()}
         else:

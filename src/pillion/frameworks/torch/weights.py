@@ -1,6 +1,5 @@
 """Puts saved weights into a module, by name: into one that exists, or one that was just built for them."""
 
-import copy
 import re
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from pillion.frameworks.base import ArraySpec, SavedArray
-from pillion.frameworks.torch import tensors
+from pillion.frameworks.torch import internals, tensors
 from pillion.frameworks.torch.framework import Torch
 from pillion.frameworks.torch.modules import ModuleView, fingerprint_of, unwrap
 
@@ -40,9 +39,7 @@ class Entries:
         return name in fingerprints and not item.is_meta and fingerprint_of(item) == fingerprints[name]
 
     def ignores(self, name: str) -> bool:
-        """Hugging Face models list the buffers that their older files hold."""
-        patterns = getattr(self._view.module, "_keys_to_ignore_on_load_unexpected", None) or ()
-        return any(re.search(pattern, name) for pattern in patterns)
+        return any(re.search(pattern, name) for pattern in internals.ignored_keys(self._view.module))
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self._view.load({name: self._filled(name, value) for name, value in saved.items()})
@@ -70,15 +67,16 @@ class Entries:
 def plain_model(model: Any) -> Any:
     """The user's own module, out of `pillion.trainable`, DDP and `torch.compile`."""
     module: Any = unwrap(model)
-    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in module._modules:
-        (module,) = module._modules.values()
+    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
+    while isinstance(module, parallel) or internals.COMPILED_CHILD in internals.children(module):
+        (module,) = module.children()
     return module
 
 
 def notes(model: nn.Module) -> dict[str, Any]:
     """What a model file needs beside the state dict."""
     view = ModuleView(model)
-    versions = getattr(view.raw, "_metadata", {})
+    versions = internals.versions_of(view.raw)
     return {
         "versions": {view.plain(f"{name}.")[:-1]: each for name, each in versions.items() if each != {"version": 1}},
         "buffers": {
@@ -94,10 +92,10 @@ def adopt_state(model: nn.Module, state: Mapping[str, Any], saved_notes: Mapping
     _match_dtypes(view, state, (saved_notes or {}).get("buffers", {}))
     _match_ties(view, state)
     loaded = OrderedDict((raw.get(name, name), value) for name, value in state.items())
-    versions = copy.copy(getattr(view.raw, "_metadata", {}))
+    versions = internals.versions_of(view.raw)
     for name in versions if saved_notes else ():
         versions[name] = (saved_notes or {})["versions"].get(view.plain(f"{name}.")[:-1], {"version": 1})
-    loaded._metadata = versions  # type: ignore[attr-defined]
+    internals.set_versions(loaded, versions)
     model.load_state_dict(loaded)
     model.eval()
 

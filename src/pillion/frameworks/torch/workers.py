@@ -8,12 +8,12 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, Dataset, IterableDataset, _DatasetKind, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from pillion.frameworks import fields, generators
 from pillion.frameworks.generators import Slots, States
 from pillion.frameworks.reach import reached_from
+from pillion.frameworks.torch import internals
 
 PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -41,7 +41,8 @@ class Receipt:
         """Whatever is no longer as it was when the worker started."""
         self.place: Any = None
         """A stream's own state, if the loader is of a kind that asks for it."""
-        self.error: ExceptionWrapper | None = None
+        self.error: Any = None
+        """What the fetch raised, for the parent to `reraise`."""
 
 
 class Source(Dataset[Any]):
@@ -50,7 +51,8 @@ class Source(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any], states: dict[int, States], places: dict[int, Any], fixed: Any) -> None:
         self._dataset: Any = loader.dataset
         self._collate, self._init = loader.collate_fn, loader.worker_init_fn
-        self._batched, self._batch_size, self._drop_last = loader._auto_collation, loader.batch_size, loader.drop_last
+        self._batched = internals.is_batched(loader)
+        self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._streamed, self._persistent = isinstance(loader.dataset, IterableDataset), loader.persistent_workers
         self._stateful = hasattr(loader, "state_dict")
         self._saved, self._places, self._fixed = states, places, fixed
@@ -90,7 +92,7 @@ class Source(Dataset[Any]):
             if not self._in_worker:
                 raise
             delivery = self._deliver(_NOTHING)  # a fetch that fails may have drawn too
-            delivery[1].error = ExceptionWrapper(where=f"in DataLoader worker process {self._worker}")
+            delivery[1].error = internals.wrapped_error(self._worker)
             return delivery
 
     def place(self) -> tuple[list[Any], bool] | None:
@@ -121,8 +123,9 @@ class Source(Dataset[Any]):
         self._unplaced = {name: state for name, state in saved.items() if name not in slots}
 
     def _open(self) -> None:
-        kind = _DatasetKind.Iterable if self._streamed else _DatasetKind.Map
-        self._fetcher = _DatasetKind.create_fetcher(kind, self._dataset, self._batched, self._collate, self._drop_last)
+        self._fetcher = internals.fetcher(
+            self._dataset, self._collate, streamed=self._streamed, batched=self._batched, drop_last=self._drop_last
+        )
 
     def _next_of_stream(self, turn: int) -> Any:
         with contextlib.ExitStack() as stack:
