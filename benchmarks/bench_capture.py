@@ -1,76 +1,49 @@
-"""What a `capture` call costs when off and when on, beside nshutils' ActSave (if installed) and the machine's limit."""
+"""What a `capture` call costs when off and when on, beside nshutils' ActSave."""
 
-import argparse
 import contextlib
-import statistics
-import tempfile
-import time
+import functools
 import timeit
-from pathlib import Path
 
 import torch
+from measuring import Target, in_turns, record, scratch, silenced, sized
+from nshutils import ActSave
 
 import pillion
 
-try:
-    from nshutils import ActSave
-except ImportError:
-    ActSave = None
-
 VALUE = torch.rand(8, 64)
-PEER_CALLS = 1000
 
 
 def empty(mapping=None, /, **values):
     pass
 
 
+def per_call(call, count):
+    return timeit.timeit("call(x=x)", globals={"call": call, "x": VALUE}, number=count) / count
+
+
+def turns(calls, count, rounds):
+    return in_turns({name: functools.partial(per_call, call, count) for name, call in calls.items()}, rounds)
+
+
 def off():
-    """Seconds a call: the median of interleaved rounds."""
-    calls = {"an empty function": empty, "pillion": pillion.capture} | ({"ActSave": ActSave} if ActSave else {})
-    timers = {name: timeit.Timer("call(x=x)", globals={"call": call, "x": VALUE}) for name, call in calls.items()}
-    rounds = [{name: timer.timeit(2000) / 2000 for name, timer in timers.items()} for _ in range(51)]
-    return {name: statistics.median(each[name] for each in rounds) for name in calls}
+    samples = turns({"pillion": pillion.capture, "an empty function": empty, "ActSave": ActSave}, 2000, sized(51, 1))
+    record("`capture` while it is off", samples, Target(0.5e-6), limit="an empty function")
 
 
-def on(folder, count):
-    """Seconds of each call, interleaved. ActSave slows with each call, so it stops after `PEER_CALLS`."""
+def on(folder, count=50):
+    rounds = sized(21, 1)
     with contextlib.ExitStack() as stack:
         file = stack.enter_context((folder / "raw").open("wb", buffering=0))
-        stack.enter_context(pillion.capturing(folder / "pillion"))
-        calls = {"appending the bytes": lambda x: file.write(x.numpy().tobytes()), "pillion": pillion.capture}
-        if ActSave:
-            stack.enter_context(ActSave.enabled(folder / "actsave"))
-            calls["ActSave"] = ActSave
-        times = {name: [] for name in calls}
-        for _ in range(count // 100):
-            for name, call in calls.items():
-                for _ in range(0 if call is ActSave and len(times[name]) >= PEER_CALLS else 100):
-                    began = time.perf_counter()
-                    call(x=VALUE)
-                    times[name].append(time.perf_counter() - began)
+        for context in (silenced(), pillion.capturing(folder / "pillion"), ActSave.enabled(folder / "actsave")):
+            stack.enter_context(context)
+        bare = {"appending the bytes": lambda x: file.write(x.numpy().tobytes())}
+        samples = turns({"pillion": pillion.capture, **bare, "ActSave": ActSave}, count, rounds)
     captured = pillion.open_captures(folder / "pillion")["x"]
-    assert len(captured) == len(times["pillion"]) and torch.equal(captured[-1], VALUE)
-    return times
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=10_000)
-    count = parser.parse_args().calls
-    idle = off()
-    with tempfile.TemporaryDirectory() as folder:
-        busy = on(Path(folder), count)
-    print("Off, in microseconds a call (target: under 0.5)")
-    for name, seconds in idle.items():
-        print(f"  {name:<22}{seconds * 1e6:>10.2f}")
-    print("On, 2 KB a call, median microseconds of the first and last 200 calls (target: under 100, and flat)")
-    for name, times in busy.items():
-        first, last = (statistics.median(each) * 1e6 for each in (times[:200], times[-200:]))
-        print(f"  {name:<22}{first:>10.1f}{last:>10.1f}   of {len(times):,}")
-    if not ActSave:
-        print("For the peer: pip install nshutils")
+    assert len(captured) == count * rounds and torch.equal(captured[-1], VALUE)
+    record("`capture` of 2 KB", samples, Target(100e-6), limit="appending the bytes")
 
 
 if __name__ == "__main__":
-    main()
+    off()
+    with scratch() as folder:
+        on(folder)

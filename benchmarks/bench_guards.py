@@ -1,23 +1,22 @@
-"""`run.check` and an EMA update on 498 MB of parameters, each beside its counterpart in PyTorch."""
+"""`run.check` and an EMA update on 498 MB of parameters, each beside PyTorch's own way and one pass over the memory."""
 
-import argparse
-import statistics
-import tempfile
-import time
-from collections import defaultdict
+import functools
 
 import torch
+from measuring import Target, in_turns, record, scratch, silenced, sized, timed
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.profiler import ProfilerActivity, profile
 
 import pillion
+
+ROUNDS, WARM_UP = sized(41, 1), 2
 
 
 def gpt2():
     """The tensors of GPT-2 small, each with a gradient."""
     block = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), *[(768,)] * 5]
-    model = nn.ParameterList(torch.rand(shape) for shape in [(50257, 768), (1024, 768), *block * 12, (768,), (768,)])
+    shapes = [(sized(50257, 100), 768), (1024, 768), *block * sized(12, 1), (768,), (768,)]
+    model = nn.ParameterList(torch.rand(shape) for shape in shapes)
     for parameter in model:
         parameter.grad = torch.rand_like(parameter)
     return model
@@ -30,18 +29,14 @@ class Idle(torch.optim.Optimizer):
         pass
 
 
-def allocated(action):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        action()
-    return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
-
-
-def measure(folder, repeats):
-    model, loss, times = gpt2(), torch.tensor(1.0), defaultdict(list)
+def measure(folder):
+    model, loss = gpt2(), torch.tensor(1.0)
     optimizer, gradients = Idle(model.parameters(), {}), [parameter.grad for parameter in model]
+    flat = torch.cat([each.flatten() for each in gradients])
+    flat_average = flat.clone()
     peer = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))  # the faster of its two ways
     plugins = [pillion.FiniteCheck(), pillion.SkipSpikes(), ema := pillion.EMA()]
-    with pillion.Run(folder, plugins=plugins, defaults=False) as run:
+    with silenced(), pillion.Run(folder / "run", plugins=plugins, defaults=False) as run:
         run.track(model=model, optimizer=optimizer)
         steps = iter(run.steps(None))
 
@@ -49,28 +44,29 @@ def measure(folder, repeats):
             optimizer.step()
             next(steps)  # the whole boundary counts, and the average moves in it
 
-        actions = {
-            "run.check": lambda: run.check(loss),
-            "get_total_norm": lambda: nn.utils.get_total_norm(gradients),
-            "pillion.EMA": step_with_ema,
-            "swa_utils": lambda: peer.update_parameters(model),
+        checks = {
+            "pillion": lambda: run.check(loss),
+            "one sum": flat.sum,
+            "one dot product": lambda: flat.dot(flat),
+            "`get_total_norm`": lambda: nn.utils.get_total_norm(gradients),
+        }
+        averages = {
+            "pillion": step_with_ema,
+            "one `lerp_`": lambda: flat_average.lerp_(flat, 0.001),
+            "`swa_utils`": lambda: peer.update_parameters(model),
         }
         next(steps)
-        for _ in range(repeats + 2):
-            for name, action in actions.items():
-                began = time.perf_counter()
-                action()
-                times[name].append(time.perf_counter() - began)
-        memory = {name: allocated(action) for name, action in actions.items()}
-        assert ema.updates == repeats + 3
-    return {name: (statistics.median(seconds[2:]), memory[name]) for name, seconds in times.items()}
+        results = [
+            in_turns({name: functools.partial(timed, action) for name, action in each.items()}, ROUNDS, WARM_UP)
+            for each in (checks, averages)
+        ]
+        assert ema.updates == WARM_UP + ROUNDS
+    return results
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=41)
-    with tempfile.TemporaryDirectory() as scratch:
-        results = measure(f"{scratch}/run", parser.parse_args().repeats)
-    print(f"{'':22}{'median ms':>10}{'allocated MB':>14}")
-    for name, (seconds, size) in results.items():
-        print(f"{name:22}{seconds * 1e3:10.1f}{size / 1e6:14.3f}")
+    with scratch() as folder:
+        checks, averages = measure(folder)
+    checks["one read"] = min(checks.pop("one sum"), checks.pop("one dot product"), key=sum)
+    record("`run.check` on 498 MB of gradients", checks, Target(1.25, "one read"), limit="one read")
+    record("An EMA update of 498 MB", averages, limit="one `lerp_`")

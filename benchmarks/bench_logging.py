@@ -1,81 +1,119 @@
-"""What it costs to log 10 scalars a step, beside torch's TensorBoard writer and offline W&B.
+"""Logging 10 scalars a step, beside trackio, offline W&B and TensorBoard.
 
-"loop" is the time until the last call returns; "all" lasts until everything is written, background work included.
-Starting up is left out, except for the process that feeds a pillion tracker, which "all" includes.
+A figure runs from the first call until the log is closed, so it includes all background work. The same time for a log
+of one step is taken off, so that no one pays for shutting down. pillion's includes the step and the default plugins.
+The peers get tensors through `.item()`, which is their fastest way.
 """
 
-import contextlib
-import io
+import functools
 import os
-import statistics
-import tempfile
+import struct
 import time
-from pathlib import Path
+import uuid
 
 import torch
+from measuring import Target, in_turns, record, scratch, silenced, sized
 from torch.utils.tensorboard import SummaryWriter
 
 import pillion
 
-STEPS, ROUNDS = 1500, 3
+ROUNDS = sized(5, 1)
 
 
-def with_pillion(folder, values, plugins=list):
-    with contextlib.redirect_stderr(io.StringIO()), pillion.Run(folder / "run", plugins=plugins()) as run:
+def with_pillion(folder, values, steps):
+    with pillion.Run(folder / "run") as run:
         began = time.perf_counter()
-        for _ in run.steps(STEPS):
+        for _ in run.steps(steps):
             run.log(values)
-            looped = time.perf_counter()
-    return began, looped
+    seconds = time.perf_counter() - began
+    assert len(pillion.open(folder / "run").metric("metric_9").values) == steps
+    return seconds
 
 
-def with_pillion_and_tensorboard(folder, values):
-    return with_pillion(folder, values, lambda: [pillion.TensorBoard()])
+def floats_of(values):
+    """Returns what a peer's loop calls at each step."""
+    if torch.is_tensor(values["metric_0"]):
+        return lambda: {name: value.item() for name, value in values.items()}
+    return lambda: values
 
 
-def with_tensorboard(folder, values):
-    with SummaryWriter(folder) as writer:
+def packed(folder, values, steps):
+    floats, row = floats_of(values), struct.Struct(f"<{1 + len(values)}d")
+    with (folder / "rows").open("wb") as file:
         began = time.perf_counter()
-        for step in range(STEPS):
-            for name, value in values.items():
-                writer.add_scalar(name, value, step)
-        return began, time.perf_counter()
+        for step in range(steps):
+            file.write(row.pack(step, *floats().values()))
+    return time.perf_counter() - began
 
 
-def with_wandb(folder, values):
-    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_CONFIG_DIR=str(folder), WANDB_CACHE_DIR=str(folder))
+def with_trackio(folder, values, steps):
+    import trackio
+    from trackio.sqlite_storage import SQLiteStorage
+
+    floats, project = floats_of(values), uuid.uuid4().hex
+    run = trackio.init(project, name="run", embed=False, auto_log_cpu=False, auto_log_gpu=False)
+    began = time.perf_counter()
+    for _ in range(steps):
+        run.log(floats())
+    trackio.finish()
+    seconds = time.perf_counter() - began
+    assert SQLiteStorage.get_log_count(project, "run") == steps
+    return seconds
+
+
+def with_wandb(folder, values, steps):
     import wandb
 
+    floats = floats_of(values)
     settings = wandb.Settings(silent=True, console="off", x_disable_stats=True, x_disable_machine_info=True)
     with wandb.init(dir=folder, mode="offline", settings=settings) as run:
         began = time.perf_counter()
-        for _ in range(STEPS):
-            run.log(values)
-        return began, time.perf_counter()
+        for _ in range(steps):
+            run.log(floats())
+    return time.perf_counter() - began
 
 
-WRITERS = {
-    "pillion": with_pillion,
-    "pillion + TensorBoard()": with_pillion_and_tensorboard,
-    "SummaryWriter": with_tensorboard,
-    "wandb, offline": with_wandb,
+def with_tensorboard(folder, values, steps):
+    floats = floats_of(values)
+    with SummaryWriter(folder, max_queue=10_000) as writer:
+        began = time.perf_counter()
+        for step in range(steps):
+            for name, value in floats().items():
+                writer.add_scalar(name, value, step)
+    return time.perf_counter() - began
+
+
+WRITERS = {  # with the steps that keep each busy for about half a second
+    "pillion": (with_pillion, 30_000),
+    "packing the bytes": (packed, 30_000),
+    "trackio": (with_trackio, 8000),
+    "W&B, offline": (with_wandb, 1500),
+    "TensorBoard": (with_tensorboard, 800),
 }
+
+
+def per_step(write, steps, values):
+    steps = sized(steps, steps // 10)
+    with scratch() as short, scratch() as long, silenced():
+        fixed = write(short, values, 1)
+        return (write(long, values, 1 + steps) - fixed) / steps
 
 
 def main():
     floats = {f"metric_{index}": 1 / (index + 3) for index in range(10)}
     kinds = {"floats": floats, "tensors": {name: torch.tensor(value) for name, value in floats.items()}}
-    times = {(kind, writer): [] for kind in kinds for writer in WRITERS}
-    for _ in range(ROUNDS):
-        for (kind, writer), found in times.items():
-            with tempfile.TemporaryDirectory() as folder:
-                began, looped = WRITERS[writer](Path(folder), kinds[kind])
-                found.append((looped - began, time.perf_counter() - began))
-    print(f"µs a step, median of {ROUNDS} runs of {STEPS:,} steps\n{'':34}{'loop':>8}{'all':>8}")
-    for (kind, writer), found in times.items():
-        loop, whole = (1e6 * statistics.median(each) / STEPS for each in zip(*found, strict=True))
-        print(f"{kind:9}{writer:25}{loop:8.1f}{whole:8.1f}")
+    for kind, values in kinds.items():
+        contenders = {name: functools.partial(per_step, *writer, values) for name, writer in WRITERS.items()}
+        target = Target(1 / 5, "trackio", "W&B, offline", "TensorBoard")
+        record(
+            f"Log 10 {kind}, background work included", in_turns(contenders, ROUNDS), target, limit="packing the bytes"
+        )
 
 
 if __name__ == "__main__":
-    main()
+    with scratch() as home:  # so that the peers find no account, and leave nothing behind
+        for variable in ("HF_HOME", "TRACKIO_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+            os.environ[variable] = str(home)
+        for variable in ("HF_TOKEN", "HF_TOKEN_PATH", "TRACKIO_SERVER_URL", "TRACKIO_SPACE_ID", "WANDB_API_KEY"):
+            os.environ.pop(variable, None)
+        main()

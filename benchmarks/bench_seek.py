@@ -1,136 +1,114 @@
-"""Coming back to a batch deep in an epoch, beside replay and torchdata, and what keeping the position costs a batch."""
+"""Coming back to a batch deep in an epoch, beside Accelerate, torchdata and a replay.
 
-import argparse
-import contextlib
-import io
+A figure ends when that batch arrives. pillion's also holds opening the run and verifying its checkpoint.
+"""
+
+import functools
 import itertools
 import shutil
-import statistics
-import tempfile
 import time
 import warnings
-from collections import defaultdict
-from pathlib import Path
 
 import torch
+from accelerate import skip_first_batches
+from measuring import Target, in_turns, record, scratch, silenced, sized
 from torch.utils.data import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pillion
 
-BATCH_SIZE = 8
+SKIPPED, BATCH_SIZE, WORKERS, ROUNDS = sized(2000, 20), 8, 2, sized(5, 1)
+COST = 100
 
 
 class Crops(Dataset):
-    """A random crop and flip of a small image."""
+    """Random crops of a small image. A sample in `costly` takes `COST` times the work."""
 
-    def __init__(self, size):
-        self.size, self.image = size, torch.rand(3, 40, 40)
+    def __init__(self, costly):
+        self.costly, self.image = costly, torch.rand(3, 40, 40)
 
     def __len__(self):
-        return self.size
+        return (SKIPPED + 10) * BATCH_SIZE
 
     def __getitem__(self, index):
-        top, left, flip = torch.randint(8, (3,)).tolist()
-        crop = self.image[:, top : top + 32, left : left + 32]
-        return crop.flip(2) if flip % 2 else crop, index
+        for _ in range(COST if index in self.costly else 1):
+            top, left = torch.randint(8, (2,)).tolist()
+            crop = self.image[:, top : top + 32, left : left + 32].clone()
+        return crop, index
 
 
-def loader(kind, batches, workers):
+def loader(kind=DataLoader, costly=frozenset()):
     torch.manual_seed(0)
-    return kind(Crops((batches + 10) * BATCH_SIZE), BATCH_SIZE, shuffle=True, num_workers=workers)
+    return kind(Crops(costly), BATCH_SIZE, shuffle=True, num_workers=WORKERS)
 
 
-def seconds_until(first_batch):
+def stopped_run(folder):
+    """Returns the samples that it has been through."""
+    with pillion.Run(folder) as run:
+        return {index for _, indices in run.batches(loader(), steps=SKIPPED) for index in indices.tolist()}
+
+
+def with_pillion(stopped, expected, costly=frozenset()):
+    with scratch() as folder:
+        shutil.copytree(stopped, folder / "run", symlinks=True)
+        data, began = loader(costly=costly), time.perf_counter()
+        with pillion.Run(folder / "run") as run:
+            for crops, _ in run.batches(data, steps=SKIPPED + 1):
+                seconds = time.perf_counter() - began
+                assert torch.equal(crops, expected)
+    return seconds
+
+
+def until_first(items):
     began = time.perf_counter()
-    batch = first_batch()
-    return time.perf_counter() - began, batch
+    items = iter(items())
+    next(items)
+    return time.perf_counter() - began
 
 
-def prepare(folder, batches, workers):
-    """A run and a torchdata state that stand at the same batch, and torchdata's next batch."""
-    with pillion.Run(folder, defaults=False) as run:
-        for _ in run.batches(loader(DataLoader, batches, workers), steps=batches):
-            pass
-    stateful = loader(StatefulDataLoader, batches, workers)
-    items = iter(stateful)
-    next(itertools.islice(items, batches - 1, None))
-    return stateful.state_dict(), next(items)
+def with_replay():
+    data = loader()
+    return until_first(lambda: itertools.islice(data, SKIPPED, None))
 
 
-def seek(folder, batches, workers):
-    copy = shutil.copytree(folder, folder.with_name("copy"), symlinks=True)
-    with pillion.Run(copy, defaults=False) as run:
-        items = iter(run.batches(loader(DataLoader, batches, workers), steps=batches + 1))
-        result = seconds_until(lambda: next(items))
-        list(items)
-    shutil.rmtree(copy)
-    return result
+def with_accelerate():
+    data = loader()
+    return until_first(lambda: skip_first_batches(data, SKIPPED))
 
 
-def replay(batches, workers):
-    data = loader(DataLoader, batches, workers)
-    return seconds_until(lambda: next(itertools.islice(data, batches, None)))
+def torchdata_state():
+    data = loader(StatefulDataLoader)
+    next(itertools.islice(data, SKIPPED - 1, None))
+    return data.state_dict()
 
 
-def torchdata(state, batches, workers):
-    data = loader(StatefulDataLoader, batches, workers)
+def with_torchdata(state):
+    data = loader(StatefulDataLoader)
     data.load_state_dict(state)
-    return seconds_until(lambda: next(iter(data)))
+    return until_first(lambda: data)
 
 
-def resumes(root, batches, workers, repeats):
-    state, torchdata_next = prepare(root / "run", batches, workers)
-    results = defaultdict(list)
-    for _ in range(repeats):
-        results["pillion's seek"].append(seek(root / "run", batches, workers))
-        results["iterate and discard"].append(replay(batches, workers))
-        results["StatefulDataLoader"].append(torchdata(state, batches, workers))
-    shutil.rmtree(root / "run")
-    print(f"\nUntil batch {batches + 1:,} arrives, with {workers} workers")
-    for name, trials in results.items():
-        expected = torchdata_next if name == "StatefulDataLoader" else results["iterate and discard"][0][1]
-        same = all(torch.equal(batch[0], expected[0]) for _, batch in trials)
-        median = statistics.median(seconds for seconds, _ in trials)
-        print(f"  {name:<22}{median * 1e3:9.0f} ms   {'the same crops' if same else 'other crops'}")
-
-
-def per_item(items):
-    """From the first item to the last, which leaves out starting and the final save."""
-    times = [time.perf_counter() for _ in items]
-    return (times[-1] - times[0]) / (len(times) - 1)
-
-
-def overhead(root, repeats, count=2000):
-    item = torch.rand(8, 3, 32, 32), torch.arange(8)
-    kinds = {
-        "DataLoader": lambda: DataLoader(range(count * BATCH_SIZE), BATCH_SIZE, shuffle=True),
-        "generator": lambda: (item for _ in range(count)),
-        "list": lambda: [item] * count,
+def measure(stopped):
+    skipped = stopped_run(stopped)
+    expected, _ = next(itertools.islice(loader(), SKIPPED, None))
+    contenders = {
+        "pillion": functools.partial(with_pillion, stopped, expected),
+        "costly": functools.partial(with_pillion, stopped, expected, skipped),
+        "the first batch of an epoch": lambda: until_first(functools.partial(iter, loader())),
+        "`skip_first_batches`": with_accelerate,
+        "`StatefulDataLoader`": functools.partial(with_torchdata, torchdata_state()),
+        "replay": with_replay,
     }
-    print("\nAdded to each step, with data that costs next to nothing")
-    for name, make in kinds.items():
-        added = []
-        for _ in range(repeats):
-            with pillion.Run(root / "overhead", defaults=False) as run:
-                added.append(per_item(run.batches(make())) - per_item(make()))
-            shutil.rmtree(root / "overhead")
-        print(f"  {name:<22}{statistics.median(added) * 1e6:9.0f} µs")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=2000)
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", module="torchdata")
-    warnings.simplefilter("error", pillion.PillionWarning)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        for workers in (0, 2):
-            resumes(Path(folder), options.batches, workers, options.repeats)
-        overhead(Path(folder), options.repeats)
+    return in_turns(contenders, ROUNDS)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module="torchdata")
+    warnings.simplefilter("error", pillion.PillionWarning)
+    with scratch() as folder, silenced():
+        samples = measure(folder / "stopped")
+    dependence = {"pillion": samples.pop("costly"), "pillion, cheap samples": samples["pillion"]}
+    record("Resume at batch 2,000 of an epoch", samples, limit="the first batch of an epoch")
+    target = Target(1.25, "pillion, cheap samples", label="that")
+    record(f"The same, where each skipped sample costs {COST}x", dependence, target)

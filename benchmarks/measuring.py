@@ -6,13 +6,14 @@
 With `--quick`, a script runs at a size that shows that it works and says nothing about speed.
 """
 
+import io
 import json
 import os
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 QUICK = "--quick" in sys.argv
@@ -37,6 +38,12 @@ def scratch():
     """A folder on the repository's disk, since the temporary directory may be in memory."""
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=Path(__file__).parent) as folder:
         yield Path(folder)
+
+
+@contextmanager
+def silenced():
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
 
 
 def timed(action):

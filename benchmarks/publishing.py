@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 DOCS = Path(__file__).parents[1] / "docs"
-ORDER = ("checkpoint", "ranks", "step", "logging", "guards", "capture", "seek", "reading", "startup", "growth")
+ORDER = ("checkpoint", "ranks", "step", "logging", "transformer", "guards", "capture", "seek", "reading", "growth")
 HEADINGS = ("Work", "pillion", "The machine's limit", "Beside it", "Target")
 PACKAGES = (
     "torch jax orbax-checkpoint safetensors pytorch-ignite lightning accelerate torchdata tensorboard wandb trackio "

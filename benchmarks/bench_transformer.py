@@ -1,0 +1,147 @@
+"""How much slower a small transformer trains with the default plugins, `run.check` and `run.log`.
+
+Whole runs differ by more than the 1% in question. So three loops take single steps in a shuffled order, on the same
+weights and moments: pillion's, a plain one, and a second plain one, whose difference from the first shows what the
+method can resolve. The figure is the median of the paired differences. A median cannot see rare work, so that is added
+as if it stopped the loop: all the processor time of pillion's threads, and that of a save every 30 seconds.
+"""
+
+import math
+import random
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import torch
+from measuring import Target, record, scratch, show, silenced, sized, timed
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import pillion
+
+LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 4, 4, 128, 64, 12  # the size that nanoGPT suggests for a laptop's CPU
+ROUNDS, WARM_UP = sized(500, 10), sized(25, 2)
+SAVE_EVERY = 30
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Parameter(torch.zeros(CONTEXT, WIDTH))
+        self.rest = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, text):
+        logits = self.rest(self.tokens(text[:, :-1]) + self.places)
+        return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+
+
+def loader():
+    """Stretches of pillion's own source, as bytes."""
+    source = b"".join(each.read_bytes() for each in sorted(Path(pillion.__file__).parent.rglob("*.py")))
+    text = torch.frombuffer(bytearray(source), dtype=torch.uint8).long()
+    return DataLoader(text.unfold(0, CONTEXT + 1, 16), BATCH, shuffle=True, drop_last=True)
+
+
+def plain_loop(model, optimizer):
+    for text in loader():
+        optimizer.zero_grad()
+        loss = model(text)
+        loss.backward()
+        optimizer.step()
+        yield
+
+
+def pillion_loop(run, model, optimizer):
+    run.track(model=model, optimizer=optimizer)
+    for text in run.batches(loader()):
+        optimizer.zero_grad()
+        loss = model(text)
+        loss.backward()
+        if run.check(loss):
+            optimizer.step()
+        run.log(loss=loss)
+        yield
+
+
+def twin(optimizer):
+    """On the same moments, and without the hooks that pillion puts on the original."""
+    other = torch.optim.AdamW(optimizer.param_groups[0]["params"])
+    other.state = optimizer.state
+    return other
+
+
+def time_of_threads():
+    threads = [
+        each for each in threading.enumerate() if each.name in ("pillion-journal", "pillion-pulse", "pillion-Progress")
+    ]
+    assert len(threads) == 3
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
+
+
+def time_of_a_save(folder, model, optimizer):
+    """The processor time of all threads, with nothing else going on."""
+    with pillion.Run(folder, plugins=[pillion.Checkpoint(every=1)], defaults=False) as run:
+        run.track(model=model, optimizer=optimizer)
+        clock = []
+        for _ in run.steps(6):
+            model.places.data += 1
+            time.sleep(sized(0.5, 0))
+            clock.append(time.process_time())
+    return (clock[-1] - clock[0]) / (len(clock) - 1)
+
+
+def interval_of_median(samples):
+    """With 95% confidence, whatever the distribution."""
+    ordered, reach = sorted(samples), math.ceil(0.98 * math.sqrt(len(samples)))
+    return ordered[max(len(ordered) // 2 - reach, 0)], ordered[min(len(ordered) // 2 + reach, len(ordered) - 1)]
+
+
+def main(folder):
+    torch.manual_seed(0)
+    model, shuffler = Transformer(), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with silenced(), pillion.Run(folder / "run") as run:
+        loops = {"pillion": pillion_loop(run, model, optimizer)}
+        loops |= {name: plain_loop(model, twin(optimizer)) for name in ("plain", "control")}
+        times = {name: [] for name in loops}
+        for number in range(-WARM_UP, ROUNDS):
+            if number == 0:
+                times, threads = {name: [] for name in loops}, time_of_threads()
+            for name in shuffler.sample(list(loops), len(loops)):
+                times[name].append(timed(loops[name].__next__))
+        background = (time_of_threads() - threads) / sum(times["plain"])
+        loops["pillion"].close()
+    with silenced():
+        saving = time_of_a_save(folder / "saves", model, optimizer) / SAVE_EVERY
+
+    step = statistics.median(times["plain"])
+    slower = {name: [100 * (a - b) / step for a, b in zip(times[name], times["plain"], strict=True)] for name in times}
+    print(f"A plain step takes {show(step, 's')}. Threads add {background:.2%}, and saves {saving:.2%}.")
+    samples = {
+        "pillion": [each + 100 * (background + saving) for each in slower["pillion"]],
+        "pillion, the steps alone": slower["pillion"],
+        "a second plain loop": slower["control"],
+    }
+    work = "A small transformer: slower than the plain loop by"
+    record(work, samples, Target(1), limit="a second plain loop", unit="%", spread=interval_of_median)
+
+
+if __name__ == "__main__":
+    with scratch() as folder:
+        main(folder)
