@@ -72,7 +72,7 @@ def log_everything(path):
         for step in run.steps(3):
             run.log({"recall@5": 1, "recall_5": 2, "mem(%)": 3, "../x": 4, "step": 5, "_step": 6}, loss=step)
         run.log(nan=float("nan"), spread=pillion.Histogram([0, 1, 1, 4, np.nan], bins=4), flat=pillion.Histogram([]))
-        run.log({"../../../../picture": pillion.Image(np.eye(4), "eye")}, clip=pillion.Video(np.eye(4)[None]))
+        run.log({"../../../../picture": pillion.Image(np.eye(4), caption="eye")}, clip=pillion.Video(np.eye(4)[None]))
         run.log(sample=HOSTILE, note=pillion.File(note))
 
 

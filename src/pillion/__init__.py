@@ -8,14 +8,16 @@ import importlib as _importlib
 import pathlib as _pathlib
 
 _STUB = _pathlib.Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8").splitlines()
-_HOMES = {words[-1]: words[1] for words in map(str.split, _STUB) if words[:1] == ["from"]}
+_HOMES = {line.split()[-1]: line.split()[1] for line in _STUB if line.startswith("from pillion.")}
 
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name == "jax":
-        return _importlib.import_module("pillion.jax")
+    if name in ("events", "jax"):
+        return _importlib.import_module(f"pillion.{name}")
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("pillion")
     if name not in _HOMES:
         raise AttributeError(f"module 'pillion' has no attribute {name!r}")
     value = globals()[name] = getattr(_importlib.import_module(_HOMES[name]), name)

@@ -1,4 +1,6 @@
 # The public names. `__init__.py` reads this file, and imports each name when it is first used.
+from pillion import events as events
+from pillion import jax as jax
 from pillion.activations.capture import capture as capture
 from pillion.activations.capture import capturing as capturing
 from pillion.activations.capture import scope as scope
@@ -7,13 +9,17 @@ from pillion.data.split import split as split
 from pillion.errors import ConfigMismatch as ConfigMismatch
 from pillion.errors import CorruptCheckpoint as CorruptCheckpoint
 from pillion.errors import Diverged as Diverged
+from pillion.errors import NotFound as NotFound
 from pillion.errors import Paused as Paused
 from pillion.errors import PillionError as PillionError
 from pillion.errors import PillionWarning as PillionWarning
 from pillion.errors import RunLocked as RunLocked
 from pillion.errors import StateMismatch as StateMismatch
+from pillion.errors import StorageError as StorageError
+from pillion.errors import UsageError as UsageError
 from pillion.frameworks.selection import attrs as attrs
 from pillion.frameworks.selection import trainable as trainable
+from pillion.history.reader import History as History
 from pillion.history.reader import open as open
 from pillion.history.table import table as table
 from pillion.models.diff import diff as diff
@@ -41,6 +47,8 @@ from pillion.plugins.metrics_table import MetricsTable as MetricsTable
 from pillion.plugins.norms import Norms as Norms
 from pillion.plugins.progress import Progress as Progress
 from pillion.plugins.rollback import Rollback as Rollback
+from pillion.plugins.schedule import Every as Every
+from pillion.plugins.schedule import Schedule as Schedule
 from pillion.plugins.sinks.mirror import Mirror as Mirror
 from pillion.plugins.sinks.mlflow import MLflow as MLflow
 from pillion.plugins.sinks.tensorboard import TensorBoard as TensorBoard
@@ -50,6 +58,9 @@ from pillion.plugins.stop_if import StopIf as StopIf
 from pillion.plugins.system_stats import SystemStats as SystemStats
 from pillion.plugins.throughput import Throughput as Throughput
 from pillion.plugins.time_limit import TimeLimit as TimeLimit
+from pillion.plugins.view import Check as Check
+from pillion.plugins.view import Numbers as Numbers
+from pillion.plugins.view import RunView as RunView
 from pillion.plugins.watchdog import Watchdog as Watchdog
 from pillion.run.media import File as File
 from pillion.run.media import Histogram as Histogram
@@ -59,3 +70,7 @@ from pillion.run.media import Video as Video
 from pillion.run.metrics import Mean as Mean
 from pillion.run.metrics import Sum as Sum
 from pillion.run.run import Run as Run
+from pillion.store.info import CheckpointInfo as CheckpointInfo
+from pillion.store.retention import Retention as Retention
+
+__version__: str

@@ -4,11 +4,30 @@ from dataclasses import dataclass, field
 from time import time as now
 from typing import Any, ClassVar, Literal
 
+__all__ = [
+    "Audit",
+    "End",
+    "Epoch",
+    "Event",
+    "Media",
+    "Metrics",
+    "Notice",
+    "Position",
+    "RolledBack",
+    "Saved",
+    "Scores",
+    "Skip",
+    "Start",
+    "Stats",
+]
+
 Status = Literal["running", "paused", "finished", "diverged", "failed", "killed"]
 
 
 @dataclass(slots=True, kw_only=True)
 class Event:
+    """A line of the journal. Tell events apart by `type`: `Scores` and `Stats` are subclasses of `Metrics`."""
+
     type: ClassVar[str]
     step: int
     time: float = field(default_factory=now)

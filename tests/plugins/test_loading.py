@@ -146,3 +146,10 @@ def test_another_packages_plugin_is_found_and_nothing_else_is_imported(tmp_path)
     code = "import pillion, sys; print(pillion.load_plugins('p.yaml')[1], {'torch', 'jax', 'wandb'} & {*sys.modules})"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "Bell(volume=11) set()\n", done.stderr
+
+
+@pytest.mark.parametrize(("base", "option"), [("Plugin", "name"), ("Plugin", "retain"), ("Sink", "flush")])
+def test_an_option_may_not_hide_a_hook(base, option):
+    kind = type("Mine", (getattr(pillion, base),), {"__annotations__": {option: int}, option: 1})
+    with pytest.raises(pillion.UsageError, match=f"Mine has an option '{option}'"):
+        pillion.plugin("mine")(kind)

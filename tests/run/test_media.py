@@ -58,7 +58,7 @@ def test_a_batch_becomes_a_grid(path):
 
 def test_frames_become_a_gif(path):
     frames = torch.linspace(0, 1, 4).reshape(4, 1, 1, 1).expand(4, 3, 8, 6)
-    event = logged(path, clip=pillion.Video(frames, "fade", fps=5))["clip"]
+    event = logged(path, clip=pillion.Video(frames, caption="fade", fps=5))["clip"]
     assert (event.kind, event.step, event.data["mime"], event.data["caption"]) == ("video", 1, "image/gif", "fade")
     with PIL.Image.open(path / event.data["path"]) as gif:
         assert (gif.n_frames, gif.size, gif.info["duration"]) == (4, (6, 8), 200)

@@ -16,6 +16,7 @@ from pillion.state.snapshot import OWN_PART
 from pillion.store import commit, files, index, journal, lineage, manifest
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
 from pillion.store.folder import RunFolder
+from pillion.store.info import saved_behind
 from pillion.store.manifest import JournalRecord
 
 _BESIDE_THE_JOURNAL = ("events.index", "environment.json", "git.diff", "code")
@@ -30,8 +31,8 @@ def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At 
     """
     run, old, new = History(source), RunFolder(source), RunFolder(target)
     _require_free(new.path, old.path)
-    there = run.checkpoints()
-    chosen = _starting_point(old, run.checkpoint(at), there)
+    there = [saved_behind(each) for each in run.checkpoints()]
+    chosen = _starting_point(old, saved_behind(run.checkpoint(at)), there)
     with files.explained("fork into", new.path):
         new.path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=files.TEMPORARY, dir=new.path.parent) as scratch:

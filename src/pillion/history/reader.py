@@ -18,15 +18,18 @@ from pillion.history.outline import Outline
 from pillion.state import restore
 from pillion.state.decode import decode_part
 from pillion.store import lineage
-from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
+from pillion.store.checkpoint import ArrayReader
 from pillion.store.folder import RunFolder
+from pillion.store.info import CheckpointInfo, saved_behind
 
-At = Literal["latest", "best"] | int | SavedCheckpoint
+At = Literal["latest", "best"] | int | CheckpointInfo
 
 _POLL_EVERY = 0.2
 
 
 class Series(NamedTuple):
+    """A metric's values, and the steps that they were stamped with."""
+
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
 
@@ -44,7 +47,7 @@ def open(path: str | os.PathLike[str]) -> "History":
 
 
 class History:
-    """Every property reads the folder anew, so that a live run shows as it is now."""
+    """What `open` returns. Every property reads the folder anew, so that a live run shows as it is now."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(path)
@@ -56,6 +59,7 @@ class History:
 
     @property
     def status(self) -> Status:
+        """`killed` means that the journal has no end, and that no one holds the lock."""
         return Outline(self._folder).status
 
     @property
@@ -93,13 +97,13 @@ class History:
                 time.sleep(_POLL_EVERY)
             yield from tail.new_events(segment.end)
 
-    def checkpoints(self) -> list[SavedCheckpoint]:
+    def checkpoints(self) -> list[CheckpointInfo]:
         """Oldest first."""
-        return readable(self._folder)
+        return [CheckpointInfo(each) for each in readable(self._folder)]
 
-    def checkpoint(self, at: At = "latest") -> SavedCheckpoint:
+    def checkpoint(self, at: At = "latest") -> CheckpointInfo:
         """The checkpoint that `load` would read."""
-        if isinstance(at, SavedCheckpoint):
+        if isinstance(at, CheckpointInfo):
             return at
         found = self.checkpoints()
         if at == "latest":
@@ -117,24 +121,28 @@ class History:
         return chosen[-1]
 
     def load(self, part: str, at: At = "latest", *, framework: str | None = None) -> Any:
-        """One tracked part, verified. A module or an optimizer comes as its state, a dataclass as a dict."""
+        """One tracked part, verified. A module or an optimizer comes as its state, a dataclass as a dict.
+
+        `at` is "latest", "best", a step or a checkpoint. Arrays come in the framework that saved them, or as
+        `framework="numpy"` asks.
+        """
         if framework is not None and not registry.installed(framework):
             raise UsageError(f"framework must be one of {listing(registry.NAMES)} and installed, not {framework!r}.")
         while True:
-            checkpoint = self.checkpoint(at)
+            checkpoint = saved_behind(self.checkpoint(at))
             try:
                 checkpoint.verify(part)
                 with ArrayReader(checkpoint) as reader:
                     return restore.build(decode_part(checkpoint.part(part), reader), framework)
             except PillionError:
-                if checkpoint.path.exists() or checkpoint is at:  # else the live run has just pruned it
+                if checkpoint.path.exists() or isinstance(at, CheckpointInfo):  # else the live run just pruned it
                     raise
 
     def _is_running(self, attempt: int) -> bool:
         return self._folder.attempts()[-1:] == [attempt] and self.status == "running"
 
 
-def _best(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
+def _best(checkpoints: list[CheckpointInfo]) -> list[CheckpointInfo]:
     """Worst first, by the metric that the run's first `KeepBest` watches. Of equals, the earliest wins."""
     claims = [(claim, each) for each in checkpoints for claim in each.labels.get("best", ())]
     first = min((claim["order"] for claim, _ in claims), default=0)

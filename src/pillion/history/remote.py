@@ -13,6 +13,7 @@ from pillion.history.outline import Outline
 from pillion.history.reader import History, Series
 from pillion.store import manifest
 from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.remote import download, layout
 from pillion.store.remote.storage import Storage, temporary_folder
 
@@ -66,12 +67,12 @@ class MirroredHistory(History):
         self._fetch_journals()
         return super().events(follow)
 
-    def checkpoints(self) -> list[SavedCheckpoint]:
+    def checkpoints(self) -> list[CheckpointInfo]:
         storage = self._storage
         found, damaged = layout.checkpoints(storage, storage.sizes("checkpoints"), self._folder.checkpoints)
         for name in damaged:
             warn(f"{storage.shown}/checkpoints/{name}/{manifest.NAME} is damaged. That checkpoint is left out.")
-        return [_MirroredCheckpoint(each, storage) for each in found]
+        return [CheckpointInfo(_MirroredCheckpoint(each, storage)) for each in found]
 
     def _is_running(self, attempt: int) -> bool:
         time.sleep(_FOLLOW_EVERY if self.status == "running" else 0)

@@ -16,6 +16,7 @@ from pillion.state import masking
 from pillion.store import lineage
 from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.folder import RunFolder
+from pillion.store.info import saved_behind
 
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "pillion.")
 
@@ -25,7 +26,7 @@ def bundle(
 ) -> tuple[SavedCheckpoint, str]:
     """Returns the checkpoint and the part that were used."""
     history, target = History(sources.path_of(run)), sources.path_of(path)
-    folder, checkpoint = RunFolder(history.path), history.checkpoint(at)
+    folder, checkpoint = RunFolder(history.path), saved_behind(history.checkpoint(at))
     if target.resolve().is_relative_to(folder.checkpoints.resolve()):
         raise UsageError(f"{target} lies among the run's checkpoints, which never change. Choose another place.")
     part = part or _usual_part(checkpoint)

@@ -22,8 +22,8 @@ from pillion.models.stored import Stored, leaves, of_part
 from pillion.state import config as plain
 from pillion.state.values import encode_values
 from pillion.store import dtypes, files
-from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.folder import RunFolder
+from pillion.store.info import CheckpointInfo
 
 _SHOWN = 50
 _BLOCK = 1 << 20
@@ -118,7 +118,7 @@ class _Side:
 
 
 def _side(value: Any, at: At) -> _Side:
-    if not isinstance(value, str | os.PathLike | History | SavedCheckpoint):
+    if not isinstance(value, str | os.PathLike | History | CheckpointInfo):
         part = encode_values(value, "model", lenient=True)
         is_model = part.main_arrays() or any(adapter.role for adapter, _ in part.objects.values())
         if configs.is_config(value) and not is_model:

@@ -13,12 +13,13 @@ from pillion.models.stored import Stored, by_key, of_record
 from pillion.store import files, manifest, tensorfile
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 from pillion.store.folder import RunFolder
+from pillion.store.info import CheckpointInfo, saved_behind
 
-Source = str | os.PathLike[str] | History | SavedCheckpoint
+Source = str | os.PathLike[str] | History | CheckpointInfo
 
 
 def path_of(source: Source) -> Path:
-    if isinstance(source, History | SavedCheckpoint):
+    if isinstance(source, History | CheckpointInfo):
         return source.path
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"Give the path of a run, a checkpoint or a safetensors file, not a {type(source).__name__}.")
@@ -29,9 +30,9 @@ def checkpoint_of(source: Source, at: At) -> SavedCheckpoint | None:
     """None where the source is neither a run nor a checkpoint."""
     path = path_of(source)
     if RunFolder(path).holds_run():
-        return History(path).checkpoint(at)
-    if isinstance(source, SavedCheckpoint):
-        return source
+        return saved_behind(History(path).checkpoint(at))
+    if isinstance(source, CheckpointInfo):
+        return saved_behind(source)
     return SavedCheckpoint(path) if os.path.isfile(path / manifest.NAME) and not _indexes(path) else None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from pillion.errors import UsageError, did_you_mean
 from pillion.events import Event
 from pillion.plugins.view import Check, Numbers, RunView
 from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
 
 
@@ -20,6 +22,7 @@ class Plugin:
     """Override the hooks that you need, and declare options as fields under `@plugin("name")`."""
 
     name: ClassVar[str]
+    """What `@plugin` was given. Its state is saved under this name."""
     order: ClassVar[int] = 0
     """Plugins are called from the lowest order up, and otherwise as they were listed."""
 
@@ -29,7 +32,7 @@ class Plugin:
     def on_start(self, run: RunView) -> None:
         """An attempt begins. Nothing is tracked or restored yet."""
 
-    def parts(self, run: RunView) -> Mapping[str, Any]:
+    def tracked_parts(self, run: RunView) -> Mapping[str, Any]:
         """Things to track under their own names, such as an average. Asked before each outermost loop restores."""
         return {}
 
@@ -72,17 +75,17 @@ class Plugin:
     def on_rollback(self, run: RunView, state: dict[str, Any]) -> None:
         """The weights have gone back to a checkpoint, in which this plugin had `state`."""
 
-    def labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
+    def checkpoint_labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
         """Plain values for the manifest of a checkpoint that is being saved. `retain` sees them there."""
         return {}
 
-    def on_saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
+    def on_saved(self, run: RunView, checkpoint: CheckpointInfo) -> None:
         """A checkpoint has become durable. Called at the first boundary after that."""
 
     def on_close(self, run: RunView) -> None:
         """The attempt ends, for whatever reason."""
 
-    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+    def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         """Adjust what stays on disk. Runs on the writer's thread, so decide from the checkpoints alone."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,13 +93,13 @@ class Plugin:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Take back what `state_dict` gave. Not called if that was empty, or if the plugin is new to the run."""
 
 
 def retention_of(plugins: Iterable[Plugin], checkpoints: Sequence[SavedCheckpoint]) -> Retention:
-    policy = Retention()
+    policy, shown = Retention(), tuple(map(CheckpointInfo, checkpoints))
     for each in plugins:
-        each.retain(policy, checkpoints)
+        each.retain(policy, shown)
     return policy
 
 
@@ -108,6 +111,10 @@ class Sink(Plugin):
 
     def flush(self) -> None:
         """Called on the same thread after the last events."""
+
+    def extra_time(self) -> float:
+        """Seconds for which the end of the run waits for this sink, beyond the 10 that each has."""
+        return 0.0
 
 
 P = TypeVar("P", bound=Plugin)
@@ -125,6 +132,9 @@ def plugin(name: str) -> Callable[[type[P]], type[P]]:
     def register(kind: type[P]) -> type[P]:
         if not (isinstance(kind, type) and issubclass(kind, Plugin)):
             raise UsageError(f"@plugin({name!r}) goes on a subclass of pillion.Plugin.")
+        for option in inspect.get_annotations(kind):
+            if option == "name" or callable(getattr(Sink if issubclass(kind, Sink) else Plugin, option, None)):
+                raise UsageError(f"{kind.__name__} has an option {option!r}, a name that plugins use. Rename it.")
         kind.name = name
         built: Any = pydantic.dataclasses.dataclass(kind, kw_only=True, eq=False, config=_CONFIG)
         built.__init__ = _explaining(built, built.__init__)

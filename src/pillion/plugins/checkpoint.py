@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.schedule import EveryOrAuto, Schedule
 from pillion.plugins.view import RunView
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
 
 _SHORTEST, _LONGEST = 30.0, 1800.0
@@ -43,5 +43,5 @@ class Checkpoint(Plugin):
         elif time.monotonic() - at >= seconds and not ((now := run.position) and now.batch == now.batches):
             run.save()  # never between a pass and its tail, which may print a variable that only a step assigns
 
-    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+    def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         policy.keep, policy.keep_every = self.keep, self.keep_every

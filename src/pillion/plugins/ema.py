@@ -67,7 +67,7 @@ class EMA(Plugin):
         if run.tracked.get(self._part) is not self._average:  # it lives on only when a notebook's run starts again
             self._average = None
 
-    def parts(self, run: RunView) -> Mapping[str, Any]:
+    def tracked_parts(self, run: RunView) -> Mapping[str, Any]:
         if self._average is None:
             recipe = Recipe(self.decay, self.every, self.warmup, self.offload)
             self._average = registry.extension(self._framework(run), "averaging").Average(recipe)
@@ -79,7 +79,7 @@ class EMA(Plugin):
         if not self._has_begun:
             self._average.reset(run.tracked[self.of])
         self._has_begun = self._is_following = True
-        self._average.begin(run.tracked[self.of], run.optimizers(self.of))
+        self._average.begin(run.tracked[self.of], run.updates(of=self.of))
 
     def on_step_start(self, run: RunView) -> None:
         self._was_applied = False
@@ -106,7 +106,7 @@ class EMA(Plugin):
         self.load_state_dict(state)
         self.on_loop(run)
 
-    def labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
+    def checkpoint_labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
         """A score is the average's if it is given inside `applied()`, or is the first after such a block."""
         return {"scored": self._part} if kind == "best" and (self._is_applied or self._was_applied) else {}
 

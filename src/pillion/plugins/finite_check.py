@@ -13,7 +13,7 @@ from pillion.frameworks import jitted
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.idle_gradients import IdleGradients
 from pillion.plugins.view import Check, Numbers, RunView
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 
 _ROUTINE_OVERFLOWS = 40
 """In a row. A scaler that halves its scale at each has come down from any sensible start by then."""
@@ -97,11 +97,11 @@ class FiniteCheck(Plugin):
         if self._idle.suspects and (not self._idle.is_looking or run.ending) and (message := self._idle.conclude()):
             run.warn(message)
 
-    def on_saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
+    def on_saved(self, run: RunView, checkpoint: CheckpointInfo) -> None:
         # When a save lands is a matter of timing, which must not decide a rollback. After a `break`, none can follow.
         if not checkpoint.healthy and checkpoint.kind != "crash" and (checkpoint.kind == "final" or not run.recovers):
             since = min(self._since, checkpoint.step) if self.is_alarmed(run) else checkpoint.step
-            names = checkpoint.manifest["nonfinite"]
+            names = checkpoint.nonfinite
             reason = f"{listing(names, 4)} had turned non-finite by step {checkpoint.step}{_hint(names)}"
             run.diverge(reason, since=since, final=True)
 

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from pillion.plugins.base import plugin
 from pillion.plugins.view import RunView
 from pillion.plugins.watcher import Mode, Name, Watcher
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
 
 Rank = tuple[float, int]
@@ -43,7 +43,7 @@ class KeepBest(Watcher):
         if claims:
             run.save_best({"best": claims, "scored": "live"})
 
-    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+    def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         """A checkpoint stays for as long as one of its claims holds, or is on a metric that no plugin ranks now."""
         ranking = self._ranking(checkpoints)
         policy.pinned.update(each.name for _, each in ranking[: self.k])
@@ -60,7 +60,7 @@ class KeepBest(Watcher):
         # After a resume, a score comes again whose checkpoint is there already.
         return rank not in ranks and sum(other < rank for other in ranks) < self.k
 
-    def _ranking(self, checkpoints: Sequence[SavedCheckpoint]) -> list[tuple[Rank, SavedCheckpoint]]:
+    def _ranking(self, checkpoints: Sequence[CheckpointInfo]) -> list[tuple[Rank, CheckpointInfo]]:
         ranks = {
             each: self._rank(claim["score"], each.step)
             for each in checkpoints

@@ -9,7 +9,7 @@ from pillion import console
 from pillion.errors import CorruptCheckpoint, StateMismatch, listing
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.view import RunView
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
 
 _ANCHORS = 2
@@ -67,10 +67,10 @@ class Rollback(Plugin):
             self._phase = run.phase
             run.save()
 
-    def labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
+    def checkpoint_labels(self, run: RunView, kind: str) -> Mapping[str, Any]:
         return {"anchors": {"phase": self._phase, "steps": list(self._anchors)}} if kind == "resume" else {}
 
-    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+    def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         for newest in [each for each in checkpoints if "anchors" in each.labels and each.healthy][-1:]:
             policy.pinned.update(each.name for each in _find(checkpoints, **newest.labels["anchors"]))
 
@@ -102,9 +102,9 @@ class Rollback(Plugin):
         run.diverge(f"{reason}. It cannot be rolled back: {problem}", since=since, final=True)
 
 
-def _find(checkpoints: Sequence[SavedCheckpoint], phase: int, steps: Sequence[int]) -> list[SavedCheckpoint]:
+def _find(checkpoints: Sequence[CheckpointInfo], phase: int, steps: Sequence[int]) -> list[CheckpointInfo]:
     """An anchor is the first checkpoint of its step that names itself one. A later one may follow an epoch's tail."""
-    found: dict[int, SavedCheckpoint] = {}
+    found: dict[int, CheckpointInfo] = {}
     for each in checkpoints:
         label = each.labels.get("anchors")
         if label and label["phase"] == phase and each.step in label["steps"] and each.healthy:

@@ -8,7 +8,7 @@ from pillion.plugins import slurm
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.schedule import DurationOrSlurm, seconds_in
 from pillion.plugins.view import RunView
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 
 _SLOW_DISK = 100e6
 """Bytes a second, assumed until a save has been timed."""
@@ -48,9 +48,9 @@ class TimeLimit(Plugin):
         size = sum(array.nbytes for array in run.weights().values())
         self._guessed_save = min(_STATE_PER_WEIGHT * size / _SLOW_DISK, self._allowed / 4)
 
-    def on_saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
+    def on_saved(self, run: RunView, checkpoint: CheckpointInfo) -> None:
         """It ended some time during the last step."""
-        took = time.time() - checkpoint.manifest["time"]
+        took = time.time() - checkpoint.time
         self._longest_save = max(self._longest_save, took - self._longest_step, run.last_save.cost)
 
     def on_boundary(self, run: RunView) -> None:

@@ -1,15 +1,17 @@
 """All that a plugin sees of a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from pillion.events import Event, Position
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 
 
 class SaveClock(NamedTuple):
+    """When the run last saved."""
+
     at: float
     """`time.monotonic()` of the last save of any kind, or of the start."""
     cost: float
@@ -23,16 +25,19 @@ class Numbers(Protocol):
 
     def __getitem__(self, name: str) -> float: ...
 
-    def keys(self) -> Any: ...
+    def keys(self) -> KeysView[str]:
+        """The names."""
 
-    def ready(self, name: str) -> bool: ...
+    def ready(self, name: str) -> bool:
+        """Whether it can be read without a wait."""
 
 
 class Check(Protocol):
     """One call of `run.check`. Each figure is computed once, however many plugins ask for it."""
 
     @property
-    def loss(self) -> float | None: ...
+    def loss(self) -> float | None:
+        """None if the script gave none."""
 
     @property
     def subject(self) -> str:
@@ -48,16 +53,21 @@ class Check(Protocol):
     def norms(self, order: float = 2) -> dict[str, float]:
         """The same for each gradient."""
 
-    def gradients(self) -> dict[str, Any]: ...
+    def gradients(self) -> dict[str, Any]:
+        """The framework's own arrays, by path."""
 
 
 class RunView(Protocol):
+    """The run as a hook sees it. Members with a name that `Run` has too mean the same."""
+
     path: Path
     id: str
     config: dict[str, Any]
+    """As plain values."""
     is_main: bool
     resumed: bool
     plugins: Sequence[Any]
+    """All of the run's plugins, the defaults included."""
     recovers: bool
     """Whether a plugin may answer a divergence with a rollback. Its step must then not depend on timing."""
 
@@ -91,7 +101,8 @@ class RunView(Protocol):
         """The step and the epoch at the boundary before this one."""
 
     @property
-    def last_save(self) -> SaveClock: ...
+    def last_save(self) -> SaveClock:
+        """For plugins that go by the time since then."""
 
     @property
     def position(self) -> Position | None:
@@ -145,7 +156,7 @@ class RunView(Protocol):
     def save_best(self, labels: Mapping[str, Any]) -> None:
         """Copy the state into a `best` checkpoint at once. It is written in the background."""
 
-    def roll_back(self, to: SavedCheckpoint, reason: str) -> None:
+    def roll_back(self, to: CheckpointInfo, reason: str) -> None:
         """In `on_boundary`: put weights, moments and plugins' parts back, and let all else go on."""
 
     def stop(self, reason: str) -> None:
@@ -156,7 +167,7 @@ class RunView(Protocol):
     def diverge(self, reason: str, *, since: int | None = None, final: bool = False) -> None:
         """Raise `Diverged`, unless a plugin recovers and `final` lets it. `since` is the first bad step."""
 
-    def checkpoints(self) -> Sequence[SavedCheckpoint]:
+    def checkpoints(self) -> Sequence[CheckpointInfo]:
         """Oldest first. Waits for the save in flight."""
 
     def nonfinite(self) -> list[str]:
@@ -165,8 +176,8 @@ class RunView(Protocol):
     def loss_scale(self) -> float | None:
         """Not None while a loss scaler is tracked."""
 
-    def updates(self) -> dict[str, int]:
-        """Real updates by each tracked optimizer. Only the differences between two readings mean something."""
+    def updates(self, *, of: str | None = None) -> dict[str, int]:
+        """Real updates by each tracked PyTorch optimizer, or by those that train the part `of`.
 
-    def optimizers(self, part: str) -> dict[str, int]:
-        """`updates`, for the optimizers that hold parameters of this tracked part."""
+        Only the differences between two readings mean something.
+        """

@@ -8,6 +8,7 @@ from typing import Any
 from pillion.plugins.base import Plugin, retention_of
 from pillion.plugins.view import RunView
 from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
 
 
@@ -17,7 +18,7 @@ class Hooks:
     def __init__(self, plugins: Sequence[Plugin]) -> None:
         self.plugins = plugins
         self.on_start = self._overriding("on_start")
-        self.parts = self._overriding("parts")
+        self.tracked_parts = self._overriding("tracked_parts")
         self.on_step_start = self._overriding("on_step_start")
         self.on_item = self._overriding("on_item")
         self.on_update = self._overriding("on_update")
@@ -28,14 +29,15 @@ class Hooks:
         self.on_step = self._overriding("on_step")
         self.on_boundary = self._overriding("on_boundary")
         self.on_diverge = self._overriding("on_diverge")
-        self.on_saved = self._overriding("on_saved")
+        self.on_saved = [_showing(hook) for hook in self._overriding("on_saved")]
         self.on_close = self._overriding("on_close")
 
     def retention(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
         return retention_of(self.plugins, checkpoints)
 
     def labels(self, run: RunView, kind: str) -> dict[str, Any]:
-        return {key: value for hook in self._overriding("labels") for key, value in hook(run, kind).items()}
+        hooks = self._overriding("checkpoint_labels")
+        return {key: value for hook in hooks for key, value in hook(run, kind).items()}
 
     def on_rollback(self, run: RunView, states: dict[str, Any]) -> None:
         for name, each in self._named().items():
@@ -62,3 +64,7 @@ class Hooks:
     def _overriding(self, hook: str) -> list[Callable[..., Any]]:
         plugins = sorted(self.plugins, key=lambda each: each.order)
         return [getattr(each, hook) for each in plugins if getattr(type(each), hook) is not getattr(Plugin, hook)]
+
+
+def _showing(hook: Callable[[RunView, CheckpointInfo], None]) -> Callable[[RunView, SavedCheckpoint], None]:
+    return lambda run, saved: hook(run, CheckpointInfo(saved))

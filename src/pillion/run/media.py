@@ -96,7 +96,7 @@ class File(_Stored):
 
     kind = "file"
 
-    def __init__(self, path: str | os.PathLike[str], caption: str | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, caption: str | None = None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"File takes the path of a file, not a {type(path).__name__}.")
         source = Path(path).expanduser().absolute()
@@ -115,7 +115,7 @@ class Image(_Stored):
 
     kind = "image"
 
-    def __init__(self, image: Any, caption: str | None = None) -> None:
+    def __init__(self, image: Any, *, caption: str | None = None) -> None:
         if isinstance(image, str | os.PathLike):
             super().__init__(*_media_file(image, "Image", r"image/.*", "a PNG, JPEG, GIF or WebP"), caption)
             return
@@ -134,7 +134,7 @@ class Video(_Stored):
 
     kind = "video"
 
-    def __init__(self, video: Any, caption: str | None = None, *, fps: float = 10) -> None:
+    def __init__(self, video: Any, *, caption: str | None = None, fps: float = 10) -> None:
         if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0.01 <= fps <= 1000:
             raise UsageError(f"Video takes an fps from 0.01 to 1000, not {fps!r}.")
         if isinstance(video, str | os.PathLike):

@@ -31,7 +31,7 @@ class Departure:
 class Phases:
     def __init__(self, session: Session, signals: Signals, leave_paused: Callable[[], NoReturn]) -> None:
         self._session, self._signals, self._leave_paused = session, signals, leave_paused
-        self.saver = session.view.saver = Saver(session)
+        self.saver = session.view._saver = Saver(session)
         self.resume = Resume(session)
         self.vigil = Vigil(session, self.saver)
         self.decisions = Decisions(session, self.saver)
@@ -109,7 +109,7 @@ class Phases:
 
     def _track_plugin_parts(self) -> None:
         session, tracked = self._session, self._session.tracked
-        for hook in session.hooks.parts:
+        for hook in session.hooks.tracked_parts:
             things = hook(session.view)
             if taken := things.keys() & (tracked.things.keys() - tracked.of_plugins):
                 raise UsageError(f"A plugin saves a part named {listing(taken)}. Track yours under another name.")

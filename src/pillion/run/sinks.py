@@ -13,7 +13,7 @@ from pillion.store.journal import FLUSH_EVERY
 from pillion.store.lineage import Tail
 
 CLOSE_PATIENCE = 10.0
-"""Seconds for which the end of a run waits for its sinks. One that has a `patience` gets that on top."""
+"""Seconds for which the end of a run waits for its sinks. Each gets its `extra_time` on top."""
 
 _BATCH = 2000
 _LONGEST_BACKOFF = 60.0
@@ -63,7 +63,7 @@ def close_all(feeders: Sequence[SinkFeeder], patience: float = CLOSE_PATIENCE) -
     for feeder in feeders:
         feeder._closing.set()
     for feeder in feeders:
-        own = getattr(feeder._sink, "patience", 0) if patience else 0
+        own = feeder._sink.extra_time() if patience else 0
         feeder._thread.join(max(deadline + own - time.monotonic(), 0))
         if feeder._thread.is_alive() and patience:
             feeder.complain(f"had not caught up {patience + own:.0f} s after the end of the run")

@@ -15,7 +15,7 @@ from pillion.frameworks import generators, registry
 from pillion.plugins.view import SaveClock
 from pillion.run import notebook, rollback
 from pillion.state import masking, survey
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo, saved_behind
 
 if TYPE_CHECKING:
     from pillion.run.saving import Saver
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class PluginView:
-    saver: "Saver"
+    _saver: "Saver"
 
     def __init__(self, session: "Session") -> None:
         self._session = session
@@ -74,7 +74,7 @@ class PluginView:
 
     @property
     def last_save(self) -> SaveClock:
-        return self.saver.checkpointer.clock
+        return self._saver.checkpointer.clock
 
     @property
     def position(self) -> Position | None:
@@ -139,11 +139,11 @@ class PluginView:
         self._session.ask(save=True)
 
     def save_best(self, labels: Mapping[str, Any]) -> None:
-        self.saver.save("best", dict(labels))
+        self._saver.save("best", dict(labels))
 
-    def roll_back(self, to: SavedCheckpoint, reason: str) -> None:
+    def roll_back(self, to: CheckpointInfo, reason: str) -> None:
         session = self._session
-        states = rollback.go_back(session.tracked, to, session.hooks.state_dict())
+        states = rollback.go_back(session.tracked, saved_behind(to), session.hooks.state_dict())
         session.scores = self.stamp, {}  # other weights earned them
         self.record(RolledBack(step=self.step, to_step=to.step, reason=reason))
         session.hooks.on_rollback(self, states)
@@ -174,21 +174,19 @@ class PluginView:
         command = shlex.join([*replay, *masking.mask_arguments(sys.orig_argv)])
         return f" To run the first bad step again:\n  {console.printable(command)}"
 
-    def checkpoints(self) -> Sequence[SavedCheckpoint]:
-        return self.saver.checkpointer.checkpoints()
+    def checkpoints(self) -> Sequence[CheckpointInfo]:
+        return [CheckpointInfo(each) for each in self._saver.checkpointer.checkpoints()]
 
     def nonfinite(self) -> list[str]:
-        return self.saver.checkpointer.health.turned(self._session.tracked.encode())
+        return self._saver.checkpointer.health.turned(self._session.tracked.encode())
 
     def loss_scale(self) -> float | None:
         return self._session.tracked.loss_scale()
 
-    def updates(self) -> dict[str, int]:
-        return {name: count for each in self._session.tracked.companions() for name, count in each.updates().items()}
-
-    def optimizers(self, part: str) -> dict[str, int]:
-        tracked, counts = self._session.tracked, self.updates()
-        if not counts:
-            return {}
+    def updates(self, *, of: str | None = None) -> dict[str, int]:
+        tracked = self._session.tracked
+        counts = {name: count for each in tracked.companions() for name, count in each.updates().items()}
+        if of is None or not counts:
+            return counts
         trainers = registry.extension("torch", "averaging").trainers
-        return {name: counts[name] for name in trainers(tracked.things[part], tracked.companion("torch").optimizers)}
+        return {name: counts[name] for name in trainers(tracked.things[of], tracked.companion("torch").optimizers)}

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pillion
+from pillion.store.info import saved_behind
 from tests.harness import frozen, sigkill
 from tests.ranks import on_ranks, plain, under_pillion, values
 from tests.run.ranks.test_torch_ranks import die_in_the_next_save, signal_myself
@@ -50,7 +51,7 @@ def test_kills_and_a_signal_change_nothing_and_one_process_can_go_on(path):
     outcomes = on_ranks(under_pillion, train, path, join="jax")
     assert values(outcomes) == expected and outcomes[0].warnings == []
 
-    weights = pillion.open(path).checkpoints()[-1].part("params")["arrays"]["w"]
+    weights = saved_behind(pillion.open(path).checkpoints()[-1]).part("params")["arrays"]["w"]
     assert (weights["layout"], [chunk["offset"][0] for chunk in weights["chunks"]]) == ("sharded", [0, 2, 4, 6])
     assert frozen(pillion.open(path).load("params", framework="numpy")) == expected[0]
     assert values(on_ranks(under_pillion, train, path, size=1, join="jax")) == expected[:1]

@@ -23,6 +23,7 @@ from pillion.frameworks.torch.distributed import StoreChannel
 from pillion.plugins import checkpoint as checkpoint_plugin
 from pillion.plugins import schedule
 from pillion.store import tensorfile
+from pillion.store.info import saved_behind
 from tests import toys
 from tests.harness import frozen, sigkill
 from tests.ranks import on_ranks, plain, rank_of, under_pillion, values, whole
@@ -105,7 +106,7 @@ def few_steps(kind, steps, run, here):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_each_array_is_written_once_and_the_ranks_share_the_work(kind, path):
     values(on_ranks(under_pillion, functools.partial(few_steps, kind, 2), path))
-    (checkpoint,) = pillion.open(path).checkpoints()
+    (checkpoint,) = map(saved_behind, pillion.open(path).checkpoints())
     arrays = checkpoint.part("model")["arrays"]
     assert arrays["0.weight"]["layout"] == {"ddp": "replicated", "fsdp": "sharded"}[kind]
     assert (checkpoint.manifest["world_size"], arrays["1.running_mean"]["layout"]) == (2, "per_rank")

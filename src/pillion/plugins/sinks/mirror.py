@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -44,8 +44,6 @@ class Mirror(Sink):
     """Passed to fsspec: an endpoint, a profile, keys. They are never recorded."""
     timeout: Annotated[float, Field(gt=0, le=86_400)] = storage.TIMEOUT
     """Seconds for which a request, or the end of the run, waits for a mirror that does not answer."""
-
-    patience: ClassVar[float] = 7 * 86_400.0  # `flush` gives up by itself, and only if nothing moves
 
     def __post_init__(self) -> None:
         self.url = os.fspath(self.url).strip()
@@ -102,6 +100,9 @@ class Mirror(Sink):
     def write(self, events: Sequence[Event]) -> None:
         if self._sender and any(isinstance(event, Saved | End) for event in events):
             self._sender.wake()
+
+    def extra_time(self) -> float:
+        return 7 * 86_400.0  # `flush` gives up by itself, and only if nothing moves
 
     def flush(self) -> None:
         sender, self._sender = self._sender, None

@@ -12,7 +12,7 @@ from pillion.history.reader import History
 from pillion.history.table import flattened
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
-from pillion.plugins.sinks.tracker import Connection, Listener, Patience, Tracker, describe, safe_name
+from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker, describe, safe_name
 
 _ID, _SENT = "pillion.id", "pillion.sent"
 _LONGEST_PARAM = 6000
@@ -32,7 +32,7 @@ class MLflow(Tracker):
     run_name: str | None = None
     """By default the name of the run's folder."""
     tags: dict[str, str] | None = None
-    patience: Patience = 60
+    timeout: Timeout = 60
     """Seconds for which the end of the run waits for the tracker."""
 
     def connect(self, run: History, listener: Listener) -> Connection:

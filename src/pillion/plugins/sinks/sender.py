@@ -171,7 +171,7 @@ class _Follower:
             if hangs and not self._has_complained:
                 self.problem(f"it has not answered for {stall:g} seconds")
             orphaned_at = orphaned_at or (now if os.getppid() != self._job["parent"] else None)
-            if (hangs and self._status() != "running") or (orphaned_at and now - orphaned_at > self._tracker.patience):
+            if (hangs and self._status() != "running") or (orphaned_at and now - orphaned_at > self._tracker.timeout):
                 os._exit(0)
 
     def _tell(self, message: dict[str, Any]) -> None:

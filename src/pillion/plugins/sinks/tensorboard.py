@@ -18,7 +18,7 @@ from pillion.history import media
 from pillion.history.reader import History
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
-from pillion.plugins.sinks.tracker import Connection, Listener, Patience, Tracker
+from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker
 from pillion.store import files
 
 _PREFIX = "events.out.tfevents."
@@ -33,7 +33,7 @@ class TensorBoard(Tracker):
 
     logdir: Path | None = None
     """By default `tensorboard` in the run's folder, so that `tensorboard --logdir runs` shows all runs."""
-    patience: Patience = 60
+    timeout: Timeout = 60
     """Seconds for which the end of the run waits for the tracker."""
 
     def connect(self, run: History, listener: Listener) -> Connection:

@@ -31,7 +31,7 @@ from pillion.store.folder import RunFolder
 if TYPE_CHECKING:
     from pillion.history.reader import History
 
-Patience = Annotated[float, Field(ge=0, le=1e6)]
+Timeout = Annotated[float, Field(ge=0, le=1e6)]
 
 STALL_SECONDS = 15.0
 """A call that has neither returned nor computed for this long counts as hanging."""
@@ -77,7 +77,7 @@ class Tracker(Sink):
     """
 
     package: ClassVar[str]
-    patience: float
+    timeout: float
 
     def connect(self, run: "History", listener: Listener) -> Connection:
         raise NotImplementedError
@@ -119,13 +119,16 @@ class Tracker(Sink):
             self._launch()
         if process := self._process:
             try:
-                process.wait(self.patience)
+                process.wait(self.timeout)
             except subprocess.TimeoutExpired:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-                self._listen(f"it had not caught up after patience={self.patience:g} seconds")
+                self._listen(f"it had not caught up after timeout={self.timeout:g} seconds")
             self._listen()
+
+    def extra_time(self) -> float:
+        return self.timeout
 
     def _launch(self) -> None:
         log = self.log_file(self._folder.path)

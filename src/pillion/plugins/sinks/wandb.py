@@ -20,8 +20,9 @@ from pillion.history import media
 from pillion.history.reader import History
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
-from pillion.plugins.sinks.tracker import Connection, Listener, Patience, Tracker, describe, safe_name
+from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker, describe, safe_name
 from pillion.store import files
+from pillion.store.info import saved_behind
 
 AXIS = "step"
 
@@ -56,7 +57,7 @@ class Wandb(Tracker):
     """When the run ends, upload the weights of the checkpoint that `KeepBest` kept."""
     poll: PositiveFloat = 60
     """Seconds between two looks for the `stop` tag."""
-    patience: Patience = 60
+    timeout: Timeout = 60
     """Seconds for which the end of the run waits for the tracker."""
 
     def connect(self, run: History, listener: Listener) -> Connection:
@@ -158,7 +159,7 @@ class _Client(Connection):
         return data["path"]
 
     def _upload_best(self) -> None:
-        best = self._run.checkpoint("best")
+        best = saved_behind(self._run.checkpoint("best"))
         parts = [part for part in best.parts if part in _WEIGHTS]
         parts = parts if set(parts) - {"ema"} else best.parts
         names = {

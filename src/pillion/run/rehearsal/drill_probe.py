@@ -12,7 +12,7 @@ from pillion.run.rehearsal.places import Place
 from pillion.run.rehearsal.plan import Plan
 from pillion.run.rehearsal.probe import Probe, script_error
 from pillion.state import survey
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
 
 # How far a drill goes when it is not told: so many steps, and on through so many epochs if they fit into the seconds.
@@ -54,7 +54,7 @@ class DrillProbe(Probe):
             self._report(self._place()._replace(closed=True))
             self.halt(run)
 
-    def retain(self, policy: Retention, checkpoints: Sequence[SavedCheckpoint]) -> None:
+    def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         """The next start goes back to `save_at`, and has to find the anchors and best checkpoints of that time."""
         if point := self._save_at:
             policy.pinned.update(
