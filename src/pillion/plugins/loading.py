@@ -73,6 +73,7 @@ def _built_in() -> dict[str, str]:
     """The public class for each name. A built-in plugin's module is named as it is, so none has to be imported."""
     homes: dict[str, str] = vars(pillion)["_HOMES"]
     modules = {home.rpartition(".")[2]: name for name, home in homes.items() if home.startswith("pillion.plugins.")}
+    del modules["schedule"]  # for plugins to use, and not one itself
     return {module: name for module, name in modules.items() if module.replace("_", "") == name.lower()}
 
 
