@@ -1,166 +1,177 @@
-"""Saving and restoring beside the peers and the bare operations, and the cost of an empty step."""
+"""Saving and restoring PyTorch state, beside the peers and the bare operations."""
 
-import argparse
 import functools
-import os
-import shutil
-import statistics
-import tempfile
+import multiprocessing
 import time
 import warnings
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 import safetensors.torch
+import saving
 import torch
 import torch.distributed.checkpoint as dcp
+from measuring import Target, column, in_turns, record, scratch, sized, timed
+from torch import nn
 
 import pillion
 
+PEERS = ("torch.save", "safetensors", "DCP async")
+WRITE, READ = ("raw write", "raw write, direct"), ("raw read", "raw read, direct")
+
 
 def gpt2_with_adam():
-    """The tensors of GPT-2 small and of its two moments: 1.49 GB."""
-    block = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), *[(768,)] * 5]
-    shapes = [(50257, 768), (1024, 768), *block * 12, (768,), (768,)]
+    shapes = sized(saving.gpt2_shapes(), saving.gpt2_shapes()[1:14])
     return {f"{kind}.{index}": torch.rand(shape) for kind in "wmv" for index, shape in enumerate(shapes)}
 
 
-def many_small():
-    return {f"w.{index}": torch.rand(1024) for index in range(10_000)}
+def many_small(count):
+    return {f"w.{index}": torch.rand(1024) for index in range(count)}
 
 
-def files_in(folder):
-    return [each for each in folder.rglob("*") if each.is_file()]
+def size_of(state):
+    return sum(tensor.nbytes for tensor in state.values())
 
 
-def fsync(folder):
-    for file in files_in(folder):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
+def one_copy(size):
+    source, target = torch.rand(size // 4), torch.ones(size // 4)
+    return lambda *_: {"blocked": sorted(timed(lambda: target.copy_(source)) for _ in range(3))[1]}
 
 
-def drop_from_cache(folder):
-    for file in files_in(folder):
-        with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def with_pillion(state, folder, *, restore=True):
+    def step(s):
+        next(iter(state.values())).add_(1)
+
+    figures = saving.first_save(folder, {"state": state}, step, idle=size_of(state) / 3e8)
+    return figures | (saving.restore(folder, {"state": state}) if restore else {})
 
 
-def timed(action):
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
+def synchronous(save, load, state, folder):
+    def fill():
+        for name, tensor in load(folder / "state").items():
+            state[name].copy_(tensor)
+
+    blocked = timed(lambda: save(state, folder / "state"))
+    durable = blocked + timed(lambda: saving.fsync(folder))
+    saving.drop_from_cache(folder)
+    return {"blocked": blocked, "durable": durable, "restore": timed(fill)}
 
 
-def fill(state, loaded):
-    for name, tensor in state.items():
-        tensor.copy_(loaded[name])
-
-
-def synchronous(save, load):
-    def measure(state, folder):
-        blocked = timed(lambda: save(state, folder / "state"))
-        durable = blocked + timed(lambda: fsync(folder))
-        drop_from_cache(folder)
-        return blocked, durable, timed(lambda: fill(state, load(folder / "state")))
-
-    return measure
-
-
-def the_machine(state, folder):
-    target = {name: tensor.clone() for name, tensor in state.items()}
-    blocked = timed(lambda: torch._foreach_copy_(list(target.values()), list(state.values())))
-
-    def each_tensor(mode, method):
-        with (folder / "state").open(mode) as file:
-            for tensor in state.values():
-                getattr(file, method)(tensor.numpy().data)
-
-    durable = timed(lambda: (each_tensor("wb", "write"), fsync(folder)))
-    drop_from_cache(folder)
-    return blocked, durable, timed(lambda: each_tensor("rb", "readinto"))
-
-
-@functools.cache
-def dcp_stager(tensors):
-    """One for each state, reused between saves."""
-    return dcp.staging.DefaultStager(dcp.staging.StagingOptions(False, False, False, False))
-
-
-def with_dcp(state, folder):
-    stager = dcp_stager(len(state))
+def with_dcp(stager, state, folder):
     began = time.perf_counter()
     future = dcp.async_save(state, checkpoint_id=folder, async_stager=stager, no_dist=True)
     blocked = time.perf_counter() - began
     getattr(future, "upload_completion", future).result()
     durable = time.perf_counter() - began
-    drop_from_cache(folder)
-    return blocked, durable, timed(lambda: dcp.load(state, checkpoint_id=folder, no_dist=True))
+    saving.drop_from_cache(folder)
+    restore = timed(lambda: dcp.load(state, checkpoint_id=folder, no_dist=True))
+    return {"blocked": blocked, "durable": durable, "restore": restore}
 
 
-def with_pillion(state, folder):
-    """The first save of a run, a few seconds after its start."""
-    with pillion.Run(folder, plugins=[pillion.Checkpoint(every=10**9)], defaults=False) as run:
-        run.track(state=state)
-        for step in run.steps(None):
-            next(iter(state.values())).add_(1)
-            if step == 1:
-                time.sleep(3)
-                run.save()
-                began = time.perf_counter()
-            elif step == 2:
-                blocked = time.perf_counter() - began
-                while not (folder / "checkpoints/latest").exists():
-                    time.sleep(0.005)
-                durable = time.perf_counter() - began
-                run.finish()
-    drop_from_cache(folder)
-    began = time.perf_counter()
+def compare(state, root, rounds):
+    """By figure and then by contender."""
+    stager = dcp.staging.DefaultStager(dcp.staging.StagingOptions(False, False, False, False))
+    stager.stage(state)  # its buffers are reused from here on
+    contenders = {
+        "pillion": with_pillion,
+        "one copy": one_copy(size_of(state)),
+        "raw": lambda state, folder: saving.bare_file(folder, size_of(state), direct=False),
+        "raw, direct": lambda state, folder: saving.bare_file(folder, size_of(state), direct=True),
+        "torch.save": functools.partial(synchronous, torch.save, functools.partial(torch.load, mmap=True)),
+        "safetensors": functools.partial(synchronous, safetensors.torch.save_file, safetensors.torch.load_file),
+        "DCP async": functools.partial(with_dcp, stager),
+    }
+
+    def turn(contender):
+        with saving.emptied(root / "one") as folder:
+            return contender(state, folder)
+
+    samples = in_turns({name: functools.partial(turn, each) for name, each in contenders.items()}, rounds)
+    durable, restore = (
+        {name.replace("raw", raw): each for name, each in column(samples, key).items()}
+        for key, raw in (("durable", "raw write"), ("restore", "raw read"))
+    )
+    restore["pillion, until its first step"] = column(samples, "first step")["pillion"]
+    return column(samples, "blocked"), durable, restore
+
+
+def large(root):
+    blocked, durable, restore = compare(gpt2_with_adam(), root, sized(3, 1))
+    ahead, raw_write = Target(1, *PEERS), Target(1.15, *WRITE, label="the faster raw write")
+    record("Save GPT-2 with Adam, 1.49 GB: loop blocked", blocked, Target(1.25, "one copy"), ahead, limit="one copy")
+    record("The same: until durable", durable, raw_write, ahead, limit=WRITE[1])
+    record("The same: verified restore, cold cache", restore, Target(1.5, READ[0]), limit=READ[0])
+    peaks = [in_new_process(peak_of_restore, root / "peak") for _ in range(2)][1:]  # the first one saves
+    record("The same: peak memory, over the state's size", {"pillion": peaks}, Target(1.2), unit="x")
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_of_restore(folder):
+    before, state = psutil.Process().memory_info().rss, gpt2_with_adam()
     with pillion.Run(folder, defaults=False) as run:
         run.track(state=state)
-        return blocked, durable, time.perf_counter() - began
+        for _ in run.steps(run.step + 1):
+            peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+            next(iter(state.values())).add_(1)
+    return (peak - before) / size_of(state)
 
 
-CONTENDERS = {
-    "bare copy, write, read": the_machine,
-    "pillion": with_pillion,
-    "torch.save": synchronous(torch.save, torch.load),
-    "safetensors": synchronous(safetensors.torch.save_file, safetensors.torch.load_file),
-    "DCP async": with_dcp,
-}
+class Gpt2(nn.Module):
+    def __init__(self, vocabulary, layers):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, 768), nn.Embedding(1024, 768)
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(layers)))
+
+    def forward(self, tokens):
+        return self.blocks(self.tokens(tokens) + self.positions.weight[: len(tokens)]) @ self.tokens.weight.T
 
 
-def compare(title, state, root, rounds, names):
-    results = defaultdict(list)
-    for _ in range(rounds):
-        for name in names:
-            (root / "one").mkdir()
-            results[name].append(CONTENDERS[name](state, root / "one"))
-            shutil.rmtree(root / "one")
-            os.sync()
-    print(f"\n{title}, seconds: median (least to most) of {rounds}")
-    print(f"{'':24}{'loop blocked':26}{'until durable':26}restore, cold cache")
-    for name, rows in results.items():
-        cells = (
-            f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})" for each in zip(*rows, strict=True)
-        )
-        print(f"{name:24}" + "".join(f"{cell:26}" for cell in cells), flush=True)
+def in_training(root):
+    """The stall at the boundary, plus the time for which the next update waits for the copy of the moments."""
+    model = Gpt2(*sized((50257, 12), (1000, 1)))
+    optimizer, tokens = torch.optim.Adam(model.parameters(), fused=True), torch.arange(64)
+    size = 3 * sum(each.nbytes for each in model.parameters())
+
+    def step(s):
+        nn.functional.cross_entropy(model(tokens), tokens).backward()
+        began, reached = time.perf_counter(), []
+        with optimizer.register_step_pre_hook(lambda *_: reached.append(time.perf_counter())):  # after pillion's
+            optimizer.step()
+        optimizer.zero_grad()
+        return reached[0] - began
+
+    def ours():
+        with saving.emptied(root / "one") as folder:
+            return saving.first_save(folder, {"model": model, "optimizer": optimizer}, step, idle=size / 3e8)
+
+    samples = column(in_turns({"pillion": ours, "one copy": one_copy(size)}, sized(3, 1)), "blocked")
+    record("The same, from a model and its Adam: loop blocked", samples, Target(0.5, "one copy"), limit="one copy")
 
 
-def empty_step(root, steps=300_000):
-    with pillion.Run.new(root) as run:
-        return timed(lambda: sum(1 for _ in run.steps(steps))) / steps
+def small(root):
+    count = sized(10_000, 300)
+    blocked, durable, restore = compare(many_small(count), root, sized(3, 1))
+    record("Save 10,000 tensors of 4 KB: loop blocked", blocked, Target(1 / 10, "torch.save"), limit="one copy")
+    record("10,000 tensors: until durable", durable, Target(1 / 4, "torch.save"), limit=WRITE[1])
+    record("10,000 tensors: verified restore, cold cache", restore, limit=READ[0])
+
+    def per_tensor(state):
+        with saving.emptied(root / "one") as folder:
+            figures = with_pillion(state, folder, restore=False)
+        return figures["durable"] / len(state)
+
+    states = {"pillion": many_small(10 * count), "a tenth of them": many_small(count)}
+    samples = in_turns({name: functools.partial(per_tensor, each) for name, each in states.items()}, sized(3, 1))
+    record("Growth: a save of 100,000 tensors, per tensor", samples, Target(1.25, "a tenth of them"))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    arguments = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch")
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        compare("GPT-2 with Adam, 1.49 GB", gpt2_with_adam(), Path(scratch), arguments.rounds, arguments.only)
-        compare("10,000 tensors of 4 KB", many_small(), Path(scratch), arguments.rounds, arguments.only)
-        times = [empty_step(scratch) * 1e6 for _ in range(5)]
-        print(
-            f"\nEmpty step, default plugins: {statistics.median(times):.1f} µs ({min(times):.1f} to {max(times):.1f})"
-        )
+    with scratch() as root:
+        for part in (large, in_training, small):
+            part(root)

@@ -1,78 +1,64 @@
 """A sharded save on two ranks beside `dcp.async_save`, and a simulated commit for many ranks."""
 
+import functools
 import json
 import os
 import shutil
-import statistics
-import tempfile
 import time
-from collections import defaultdict
-from pathlib import Path
 
-import psutil
+import saving
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from measuring import Target, column, in_turns, record, scratch, sized, timed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-import pillion
 from pillion.store import commit, files, manifest
 from pillion.store.checkpoint import SavedCheckpoint
 
-TENSORS, ROWS, ROUNDS = 250, 1024, 3
+TENSORS = sized(250, 10)
 
 
 def with_pillion(state, folder):
-    before = psutil.Process().memory_info().rss
-    with pillion.Run(folder, plugins=[pillion.Checkpoint(every=10**9)], defaults=False) as run:
-        run.track(state=state)
-        for step in run.steps(None):
-            state["0"].add_(1)
-            if step == 1:
-                time.sleep(2)
-                dist.barrier()
-                run.save()
-                began = time.perf_counter()
-            elif step == 2:
-                blocked = time.perf_counter() - began
-                while not (folder / "checkpoints/latest").exists():
-                    time.sleep(0.005)
-                result = blocked, time.perf_counter() - began, (psutil.Process().memory_info().rss - before) / 1e9
-                run.finish()
-    return result
+    def step(s):
+        state["0"].add_(1)
+
+    return saving.first_save(folder, {"state": state}, step, idle=TENSORS / 80, ready=dist.barrier)
 
 
-def with_dcp(state, folder, stager, group):
-    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+def with_dcp(stager, group, state, folder):
+    began = time.perf_counter()
     future = dcp.async_save(state, checkpoint_id=folder, async_stager=stager, process_group=group)
-    blocked, extra = time.perf_counter() - began, psutil.Process().memory_info().rss - before
+    blocked = time.perf_counter() - began
     getattr(future, "upload_completion", future).result()
-    return blocked, time.perf_counter() - began, extra / 1e9
+    return {"blocked": blocked, "durable": time.perf_counter() - began}
 
 
-def compare(rank, scratch):
+def compare(rank, root):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=f"file://{root}/store", rank=rank, world_size=2)
     mesh, group = init_device_mesh("cpu", (2,)), dist.new_group()
-    state = {str(n): DTensor.from_local(torch.rand(ROWS // 2, 1024), mesh, [Shard(0)]) for n in range(TENSORS)}
+    state = {str(n): DTensor.from_local(torch.rand(512, 1024), mesh, [Shard(0)]) for n in range(TENSORS)}
     stager = dcp.staging.DefaultStager(dcp.staging.StagingOptions(False, False, False, False))
-    contenders = {"pillion": with_pillion, "DCP async": lambda *given: with_dcp(*given, stager, group)}
-    results = defaultdict(list)
-    for _ in range(ROUNDS):
-        for name, contender in contenders.items():
-            dist.barrier()
-            results[name].append(contender(state, Path(scratch, "one")))
-            dist.barrier()
-            if rank == 0:
-                shutil.rmtree(Path(scratch, "one"))
-                os.sync()
+    stager.stage(state)  # its buffers are reused from here on
+
+    def turn(contender):
+        dist.barrier()
+        figures = contender(state, root / "one")
+        dist.barrier()
+        if rank == 0:
+            shutil.rmtree(root / "one")
+            os.sync()
+        return figures
+
+    contenders = {"pillion": with_pillion, "DCP async": functools.partial(with_dcp, stager, group)}
+    samples = in_turns({name: functools.partial(turn, each) for name, each in contenders.items()}, sized(3, 1))
     if rank == 0:
-        print(f"{TENSORS * ROWS * 4096 / 1e9:.2f} GB on 2 ranks, median of {ROUNDS}")
-        for name, rows in results.items():
-            blocked, durable, extra = zip(*rows, strict=True)
-            times = f"blocked {statistics.median(blocked):.3f} s, durable {statistics.median(durable):.2f} s"
-            print(f"  {name:10} {times}, extra memory {max(extra):.2f} GB a rank")
+        record("Save 1.05 GB sharded on 2 ranks: loop blocked", column(samples, "blocked"), Target(1, "DCP async"))
+        record("On 2 ranks: until durable", column(samples, "durable"), Target(1, "DCP async"))
+        over_shard = [extra / (TENSORS << 21) for extra in column(samples, "memory")["pillion"]]
+        record("On 2 ranks: extra memory, over a rank's shard", {"pillion": over_shard}, unit="x")
     dist.destroy_process_group()
 
 
@@ -96,15 +82,13 @@ def simulate(ranks, folder, arrays=1000):
     with files.without_collection():
         content = commit.describe(header, [json.loads(each) for each in sent], {"event": 0, "offset": 0})
         files.write_durably(folder / manifest.NAME, manifest.seal(content))
-    committed, size = time.perf_counter(), (folder / manifest.NAME).stat().st_size
-    SavedCheckpoint(folder)
-    times = f"commit {committed - began:.2f} s, open {time.perf_counter() - committed:.2f} s"
-    print(f"  {ranks:5} ranks, {ranks * arrays:9,} chunks, {size / 1e6:3.0f} MB: {times}", flush=True)
+    return {"commit": time.perf_counter() - began, "open": timed(lambda: SavedCheckpoint(folder))}
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        torch.multiprocessing.spawn(compare, (os.path.abspath(scratch),), nprocs=2)
-        print("Receipts for 1,000 arrays")
-        for count in (128, 512, 1024):
-            simulate(count, Path(scratch))
+    with scratch() as root:
+        torch.multiprocessing.spawn(compare, (root.resolve(),), nprocs=2)
+        counts = {"pillion": sized(1024, 16), "an eighth of them": sized(128, 2)}
+        samples = in_turns({name: functools.partial(simulate, count, root) for name, count in counts.items()}, 1)
+    record("1,024 simulated ranks x 1,000 arrays: commit", column(samples, "commit"))
+    record("1,024 simulated ranks: open the manifest", column(samples, "open"))

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pillion
-from pillion.store import tensorfile
+from pillion.store import streams
 from tests.harness import PlainRun, assert_exact, frozen
 from tests.roundtrip import restore, save
 
@@ -94,8 +94,8 @@ def test_real_kills(path):
 
 
 def test_a_save_in_flight_keeps_the_values_that_the_next_step_donates(path, monkeypatch):
-    go_on, write = threading.Event(), tensorfile.write
-    monkeypatch.setattr(tensorfile, "write", lambda *args: go_on.wait(60) and write(*args))
+    go_on, write = threading.Event(), streams.write
+    monkeypatch.setattr(streams, "write", lambda *args: go_on.wait(60) and write(*args))
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     with pillion.Run(path, plugins=[pillion.Checkpoint(every=3)]) as run:
         s = run.track(x=jnp.zeros(1000))

@@ -15,7 +15,8 @@ import pytest
 import safetensors.torch
 
 import pillion
-from pillion.store import commit, staging, tensorfile
+from pillion.state import shares
+from pillion.store import staging, streams
 from tests import toys
 from tests.harness import flip_byte, frozen, in_child, seed_everything
 
@@ -54,7 +55,7 @@ def test_a_part_is_a_plain_safetensors_file_and_the_manifest_is_ready_for_many_h
 
 
 def test_a_large_part_is_sharded(path, monkeypatch):
-    monkeypatch.setattr(commit, "SHARD_BYTES", 100)
+    monkeypatch.setattr(shares, "FILE_BYTES", 100)
     with pillion.Run(path) as run:
         model = toys.train(run, 2)
     assert len(list((path / "checkpoints/latest").glob("model*.safetensors"))) > 2
@@ -115,7 +116,7 @@ def test_the_latest_link_is_only_for_people(path, dangling):
 
 
 def killed_while_writing_step_20(path):
-    write = tensorfile.write
+    write = streams.write
 
     def write_half(file, tensors):
         written = write(file, tensors)
@@ -124,7 +125,7 @@ def killed_while_writing_step_20(path):
             os.kill(os.getpid(), signal.SIGKILL)
         return written
 
-    tensorfile.write = write_half
+    streams.write = write_half
     count(path, 30, keep=1)
 
 
@@ -180,14 +181,14 @@ def test_a_read_only_folder_gives_a_warning_and_at_the_last_save_an_error():
 
 def test_a_failed_save_is_tried_again_before_the_next_is_due(path, monkeypatch):
     monkeypatch.setattr("pillion.run.saving._FIRST_RETRY", 1e-9)
-    write, failures = tensorfile.write, [OSError(5, "Input/output error")]
+    write, failures = streams.write, [OSError(5, "Input/output error")]
 
     def fail_once(file, tensors):
         if failures:
             raise failures.pop()
         return write(file, tensors)
 
-    monkeypatch.setattr(tensorfile, "write", fail_once)
+    monkeypatch.setattr(streams, "write", fail_once)
     with pytest.warns(pillion.PillionWarning, match="Input/output error"):
         count(path, 19, lambda run, s: settle(run))
     assert steps(path) in ([11, 19], [12, 19])
@@ -196,8 +197,8 @@ def test_a_failed_save_is_tried_again_before_the_next_is_due(path, monkeypatch):
 @pytest.mark.parametrize("memory", [math.inf, 0])
 def test_a_checkpoint_holds_the_state_of_its_own_step_however_late_it_is_written(path, monkeypatch, memory):
     monkeypatch.setattr(staging, "available_memory", lambda: memory)
-    go_on, write = threading.Event(), tensorfile.write
-    monkeypatch.setattr(tensorfile, "write", lambda *args: (not memory or go_on.wait(60)) and write(*args))
+    go_on, write = threading.Event(), streams.write
+    monkeypatch.setattr(streams, "write", lambda *args: (not memory or go_on.wait(60)) and write(*args))
     seed_everything()
     model, optimizer = toys.learner()
     with pillion.Run(path, plugins=[pillion.Checkpoint(every=3)]) as run:

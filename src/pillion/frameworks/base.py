@@ -26,7 +26,10 @@ MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
 
 def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
+    try:
+        return ".".join(path)
+    except TypeError:
+        return ".".join(map(str, path))
 
 
 class Slot(NamedTuple):
@@ -50,13 +53,15 @@ class Pending(ABC):
 
 @dataclass(slots=True)
 class ArraySpec:
+    """Never changed, so that arrays which are alike can share one."""
+
     dtype: str
     shape: tuple[int, ...]
     traits: dict[str, Any]
+    nbytes: int = field(init=False, repr=False, compare=False)
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * dtypes.numpy_dtype(self.dtype).itemsize
+    def __post_init__(self) -> None:
+        self.nbytes = math.prod(self.shape) * dtypes.numpy_dtype(self.dtype).itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -235,6 +240,13 @@ class Companion:
         """Those of the tracked optimizers when `of` is None. None when `of` is not this framework's business."""
         return None
 
+    def hold(self, arrays: Sequence[Any], before_write: Callable[[], None]) -> list[Bytes | None]:
+        """For each array that allows it, its bytes in C order, which stay as they are whatever the script does.
+
+        `before_write` is to be called where the script is about to write to them, and holding them would turn costly.
+        """
+        return [None] * len(arrays)
+
     def skip_update(self, of: Any) -> None:
         """`run.check` is about to return False."""
 
@@ -269,6 +281,10 @@ class Framework(ABC):
     def identity(self, array: Any) -> Hashable:
         """Equal for arrays that are the same view of the same memory."""
 
+    def address(self, array: Any, spec: ArraySpec) -> int:
+        """Of the array's bytes, if they lie in host memory in C order and are quick to find. Otherwise 0."""
+        return 0
+
     @abstractmethod
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """Possibly a view: use it at once and drop it."""
@@ -282,7 +298,7 @@ class Framework(ABC):
         return self.build(saved, live)
 
     def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
-        """Copy each array's bytes, in C order. This is all that a save blocks the loop for."""
+        """Copy each array's bytes, in C order."""
         for array, target in zip(arrays, targets, strict=True):
             source = self.to_numpy(array)
             np.copyto(target.view(source.dtype).reshape(source.shape), source)

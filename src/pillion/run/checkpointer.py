@@ -11,6 +11,7 @@ from typing import Any
 
 from pillion.errors import PillionError, StorageError
 from pillion.events import Saved
+from pillion.frameworks.base import Context
 from pillion.group import Group
 from pillion.plugins.view import SaveClock
 from pillion.run.attempt import Unrecorded
@@ -47,11 +48,12 @@ class Checkpointer:
         attempt: int,
         journal: Journal | Unrecorded,
         group: Group,
+        context: Context,
         policy: Callable[[Sequence[SavedCheckpoint]], retention.Retention],
         on_done: Callable[[Staged, SavedCheckpoint | Exception], None],
     ) -> None:
         self._root, self._attempt, self._journal, self._group = root, attempt, journal, group
-        self._policy, self._on_done = policy, on_done
+        self._context, self._policy, self._on_done = context, policy, on_done
         self.health = Health()
         self.clock = SaveClock(time.monotonic(), 0.0)
         self.serial = 0
@@ -63,7 +65,7 @@ class Checkpointer:
 
     def prepare(self, parts: Mapping[str, Part]) -> int:
         """Returns the bytes that this rank is expected to write."""
-        return snapshot.prepare(parts, self._staging, self._group.size) if self._writer is None else 0
+        return snapshot.prepare(parts, self._staging, self._group) if self._writer is None else 0
 
     def stage(
         self,
@@ -93,7 +95,7 @@ class Checkpointer:
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
         with files.without_collection():
-            taken = snapshot.take(parts(), self._staging, self.health, self._group, alone=alone)
+            taken = snapshot.Snapshot(parts(), self._context, self._staging, self.health, self._group, alone=alone)
         self.clock = SaveClock(time.monotonic(), max(time.monotonic() - began, self.clock.cost))
         return Staged(header, taken, self._journal.mark(), began, time.monotonic() - began)
 
@@ -132,9 +134,10 @@ class Checkpointer:
             self._outcome = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
         except Exception as error:
             self._outcome = error
+        staged.snapshot.close()
         # The writer competes with training for the processor and the disk; count a tenth of its time.
         waited = (time.monotonic() - began) * (0.1 if staged.snapshot.copied else 1)
-        self.clock = SaveClock(self.clock.at, staged.blocked + waited)
+        self.clock = SaveClock(self.clock.at, staged.blocked + staged.snapshot.waited + waited)
         if not self._abandoned.is_set():
             self._on_done(staged, self._outcome)
 
@@ -145,7 +148,8 @@ class Checkpointer:
     def _tidy(self, staged: Staged, saved: SavedCheckpoint) -> None:
         self._known[saved.path] = saved
         size = sum(file["size"] for file in saved.manifest["files"].values())
-        times = {"blocked": round(staged.blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
+        blocked = staged.blocked + staged.snapshot.waited
+        times = {"blocked": round(blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
         self._journal.append(Saved(step=saved.step, checkpoint=saved.name, kind=saved.kind, size=size, **times))
         if saved.kind in ("resume", "final") and saved.healthy:
             commit.point_latest(saved)

@@ -30,6 +30,7 @@ class Saver:
             attempt.number,
             session.journal,
             session.group,
+            session.tracked,
             session.hooks.retention,
             self._done,
         )

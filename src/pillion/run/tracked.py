@@ -131,8 +131,14 @@ class Tracked:
 
     def replaced(self, parts: Mapping[str, Part]) -> list[str]:
         """The places inside parts that no longer hold the object that the script put there."""
-        pairs = ((path, first, part) for name, part in parts.items() for path, first in self._first_ids[name].items())
-        return [dotted(path) for path, first, part in pairs if len(path) > 1 and part.ids.get(path) != first]
+        firsts = ((self._first_ids[name], part.ids) for name, part in parts.items())
+        return [
+            dotted(path)
+            for first, now in firsts
+            if first != now
+            for path, each in first.items()
+            if len(path) > 1 and now.get(path) != each
+        ]
 
     def restore(self, checkpoint: SavedCheckpoint, names: Collection[str], own: Mapping[str, Any]) -> None:
         """All of `names`, or none. `own` is pillion's own part of the checkpoint."""

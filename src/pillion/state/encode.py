@@ -2,8 +2,9 @@
 
 import base64
 import collections
+import itertools
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,13 @@ _MAPPINGS = {dict: "dict", collections.OrderedDict: "ordereddict", collections.C
 _CONTAINERS = {*_MAPPINGS, collections.defaultdict, collections.deque, list, tuple, set, bytes}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class LiveArray:
     value: Any
     framework: Framework
     spec: ArraySpec
     path: Path
+    key: str
     role: Role | None
     aside: bool
     """Needed only for an exact resume, so kept out of the part's own file."""
@@ -140,7 +142,7 @@ class Encoder:
         if isinstance(value, collections.defaultdict):
             node["is"] = "defaultdict"
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is value.default_factory), None)
-        if all(type(key) is str and _is_utf8(key) for key in value):
+        if set(map(type, value)) <= {str} and _is_utf8("".join(value)):
             node["value"] = {key: self.node(item, (*path, key)) for key, item in value.items()}
         else:
             node["value"] = [[self.key(key, path), self.node(item, (*path, key))] for key, item in value.items()]
@@ -181,13 +183,19 @@ class Encoder:
         return self.node(state, path)
 
     def array(self, value: Any, framework: Framework, path: Path) -> Any:
-        spec = _describe(value, framework, path)
-        key = stem = dotted(path[1:] or path).encode(errors="backslashreplace").decode()
-        number = 1
-        while key in self.part.arrays or key == "__metadata__":  # such as "a.b" beside {"a": {"b": ...}}
-            number += 1
-            key = f"{stem}#{number}"
-        self.part.arrays[key] = LiveArray(value, framework, spec, path, self.role, self.aside)
+        try:
+            spec = framework.describe(value)
+        except Untrackable as reason:
+            raise refusal(path, str(reason)) from None
+        return self.described(value, framework, spec, path)
+
+    def described(self, value: Any, framework: Framework, spec: ArraySpec, path: Path) -> Any:
+        arrays, key = self.part.arrays, dotted(path[1:] or path)
+        if not key.isascii():
+            key = key.encode(errors="backslashreplace").decode()
+        if key in arrays or key == "__metadata__":  # such as "a.b" beside {"a": {"b": ...}}
+            key = next(each for number in itertools.count(2) if (each := f"{key}#{number}") not in arrays)
+        arrays[key] = LiveArray(value, framework, spec, path, key, self.role, self.aside)
         return {"is": "array", "value": key}
 
     def packed(self, values: Any, path: Path) -> Any:
@@ -214,8 +222,7 @@ class _OpeningEncoder(Encoder):
         node = {"is": "object", "kind": adapter.kind, "type": type_name(type(value))}
         return {**node, "value": self.inner(state, path)}
 
-    def array(self, value: Any, framework: Framework, path: Path) -> Any:
-        spec = _describe(value, framework, path)
+    def described(self, value: Any, framework: Framework, spec: ArraySpec, path: Path) -> Any:
         weight = False
         if dtypes.is_inexact(spec.dtype) and math.prod(spec.shape) > 1:
             self._float_bytes += spec.nbytes if spec.nbytes <= _OPENING_FLOAT_BYTES else 0
@@ -233,14 +240,8 @@ class _OpeningEncoder(Encoder):
     def _inline(self, value: Any, framework: Framework, spec: ArraySpec) -> Any:
         self._bytes += spec.nbytes
         data = base64.b64encode(framework.to_numpy(value).tobytes()).decode()
-        return {"is": "inline", "framework": framework.name, **asdict(spec), "value": data}
-
-
-def _describe(value: Any, framework: Framework, path: Path) -> ArraySpec:
-    try:
-        return framework.describe(value)
-    except Untrackable as reason:
-        raise refusal(path, str(reason)) from None
+        described = {"dtype": spec.dtype, "shape": spec.shape, "traits": spec.traits}
+        return {"is": "inline", "framework": framework.name, **described, "value": data}
 
 
 def _is_utf8(text: str) -> bool:

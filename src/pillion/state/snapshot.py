@@ -1,179 +1,159 @@
 """Copies this rank's share of encoded state into staging memory, ready for the store to write."""
 
-import functools
+import ctypes
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 
-from pillion.frameworks.base import Framework, Shard
+from pillion.frameworks.base import Context, Framework
 from pillion.group import Group
-from pillion.state import replicas, survey
+from pillion.state import shares, survey
 from pillion.state.encode import LiveArray, Part
-from pillion.store import dtypes
+from pillion.state.shares import OWN_PART as OWN_PART
+from pillion.state.shares import File, Piece, Share
+from pillion.store import dtypes, tensorfile
 from pillion.store.commit import Contents
-from pillion.store.dtypes import Bytes
-from pillion.store.manifest import ArrayRecord, Chunk, Layout
+from pillion.store.dtypes import Bytes, Finiteness
+from pillion.store.late import LateCopies
+from pillion.store.manifest import PartRecord
 from pillion.store.staging import Pin, Staging
-from pillion.store.tensorfile import Tensor
+from pillion.store.streams import BLOCK
 
-OWN_PART = "_pillion"
-"""pillion's own state, whose file also takes every array that only an exact resume needs."""
+_SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on the call than on the bytes
 
 
-@dataclass
+def prepare(parts: Mapping[str, Part], staging: Staging, group: Group) -> int:
+    """Returns the bytes that this rank is expected to write."""
+    share = Share(parts, group)
+    staging.prepare(size := share.expected_size(), _pin(share.pieces))
+    return size
+
+
 class Snapshot:
-    copied: bool
-    """False where memory was lacking: it then reads the live arrays, and must be written before training goes on."""
-    contents: Callable[[threading.Event], Contents]
-    """Lays the arrays out in files and looks for non-finite ones. Setting the event makes the write fail soon."""
+    """Making one is all that a save blocks the loop for."""
 
+    def __init__(
+        self,
+        parts: Mapping[str, Part],
+        context: Context,
+        staging: Staging,
+        health: survey.Health,
+        group: Group,
+        *,
+        alone: bool = False,
+    ) -> None:
+        """With `alone`, the other ranks are not waited for now. This rank then has to copy all that it holds."""
+        self._parts, self._health, self._alone = parts, health, alone
+        self._abandoned = threading.Event()
+        self._share = Share(parts, group)
+        self._marks = self._share.marks()
+        if not alone:
+            self._share.leave_to_others(self._marks)
+        self._files = self._share.files()
+        self._late = _copy(self._files, context, staging)
+        self.copied = self._late is not None
+        """False where memory was lacking: the live arrays are then read, and training has to wait for that."""
+        for part in parts.values() if self.copied else ():
+            for array in part.arrays.values():
+                array.value = None  # or a framework that replaces its arrays would hold two generations
 
-@dataclass(slots=True)
-class _Piece:
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
-    nbytes: int
-    source: object
-    """The live array, and after the copy its place in the staging memory."""
+    @property
+    def waited(self) -> float:
+        """The seconds for which the loop has since had to wait for late copies."""
+        return self._late.waited if self._late else 0.0
 
+    def contents(self, abandoned: threading.Event) -> Contents:
+        """Setting the event makes the write fail soon."""
+        self._abandoned = abandoned
+        if self._alone:
+            self._share.leave_to_others(self._marks)
+            self._files = self._share.files()
+        return Contents({file.name: self._blocks(file) for file in self._files}, self._describe)
 
-@dataclass(slots=True)
-class _Stored:
-    """An array as it is stored: once, whatever names it has."""
+    def close(self) -> None:
+        if self._late:
+            self._late.drop()
 
-    part: str
-    key: str
-    array: LiveArray
-    layout: Layout
-    pieces: list[_Piece]
-    chunks: list[Chunk] = field(default_factory=list)
+    def _blocks(self, file: File) -> Iterator[Bytes]:
+        yield tensorfile.header((each.key(file.stem), each.spec.dtype, each.spec.shape) for each in file.pieces)
+        for run in self._runs(file.pieces, by_dtype=False):
+            yield from self._read(run)
 
-
-def prepare(parts: Mapping[str, Part], staging: Staging, ranks: int) -> int:
-    """Returns the bytes that this rank is expected to write, taking what is not sharded for replicated."""
-    stored = _distinct(parts)[0]
-    sizes = [piece.nbytes // (1 if each.layout == "sharded" else ranks) for each in stored for piece in each.pieces]
-    staging.prepare(sizes, _pin(stored))
-    return sum(sizes)
-
-
-def take(
-    parts: Mapping[str, Part], staging: Staging, health: survey.Health, group: Group, *, alone: bool = False
-) -> Snapshot:
-    """With `alone`, the other ranks are not waited for now. This rank then has to copy all that it holds."""
-    stored, stored_as = _distinct(parts)
-    whole = [each for each in stored if each.layout != "sharded"] if group.size > 1 else []
-    marks = {f"{each.part}/{each.key}": replicas.mark(each.array) for each in whole}
-
-    def share_out() -> None:
-        writers = replicas.choose_writers(group, marks, [each.array.spec.nbytes for each in whole])
-        for each, writer in zip(whole, writers, strict=True):
-            each.layout = "per_rank" if writer is None else "replicated"
-            each.pieces = each.pieces if writer in (None, group.rank) else []
-
-    if not alone:
-        share_out()
-    copied = _copy(stored, staging)
-    for part in parts.values() if copied else ():
-        for array in part.arrays.values():
-            array.value = None  # or a framework that replaces its arrays would hold two generations
-
-    def contents(abandoned: threading.Event) -> Contents:
-        def fetch(framework: Framework, piece: _Piece) -> Bytes:
-            if abandoned.is_set():
-                raise InterruptedError("the save was abandoned")
-            return piece.source if copied else dtypes.as_bytes(framework.to_numpy(piece.source))  # type: ignore[return-value]
-
-        if alone:
-            share_out()
-        found = Contents(group.rank)
-        for each in stored:
-            each.chunks = [
-                _place(each, piece, functools.partial(fetch, each.array.framework, piece), found)
-                for piece in each.pieces
-            ]
-        for name, part in parts.items():
-            records = {key: _record(array, stored_as[id(array)]) for key, array in part.arrays.items()}
-            found.parts[name] = {"structure": part.structure, "arrays": records}
-        found.nonfinite = lambda: [
+    def _describe(self) -> tuple[dict[str, PartRecord], list[str]]:
+        runs = [run for file in self._files for run in self._runs(file.pieces, by_dtype=True)]
+        suspects: dict[LiveArray, list[Piece]] = defaultdict(list)
+        for run in [run for run in runs if self._finiteness(run)]:
+            for piece in run:
+                suspects[piece.array].append(piece)
+        nonfinite = [
             name
-            for name, array, limit in health.limits(parts)
-            for piece in stored_as[id(array)].pieces
-            if dtypes.finiteness(fetch(array.framework, piece), array.spec.dtype) > limit
+            for name, array, limit in (self._health.limits(self._parts) if suspects else ())
+            for piece in suspects[self._share.stored_as(array)]
+            if self._finiteness([piece]) > limit
         ]
-        return found
+        return self._share.records(self._files), nonfinite
 
-    return Snapshot(copied, contents)
+    def _finiteness(self, run: Sequence[Piece]) -> Finiteness:
+        dtype = run[0].spec.dtype
+        blocks = self._read(run) if dtypes.is_inexact(dtype) else ()
+        return max((dtypes.finiteness(block, dtype) for block in blocks), default=Finiteness.FINITE)
 
+    def _runs(self, pieces: Sequence[Piece], *, by_dtype: bool) -> Iterator[Sequence[Piece]]:
+        """Pieces that lie side by side in the staging memory, to be handled as one."""
+        first, end, dtype = 0, -1, ""
+        for index, piece in enumerate(pieces):
+            if index and (piece.start != end or not self.copied or (by_dtype and piece.spec.dtype != dtype)):
+                yield pieces[first:index]
+                first = index
+            end, dtype = piece.start + piece.spec.nbytes, piece.spec.dtype
+        yield pieces[first:]
 
-def _distinct(parts: Mapping[str, Part]) -> tuple[list[_Stored], dict[int, _Stored]]:
-    """Tied arrays are stored once. Returns what is stored, and the same by the id of each array that it stands for."""
-    seen: dict[Hashable, _Stored] = {}
-    stored_as = {}
-    for name, part in parts.items():
-        for key, array in part.arrays.items():
-            if (identity := array.framework.identity(array.value)) not in seen:
-                shards = array.framework.shards(array.value, turn=len(seen))
-                pieces = [_piece(array, shard) for shard in ([None] if shards is None else shards)]
-                seen[identity] = _Stored(name, key, array, "replicated" if shards is None else "sharded", pieces)
-            stored_as[id(array)] = seen[identity]
-    return list(seen.values()), stored_as
-
-
-def _piece(array: LiveArray, shard: Shard | None) -> _Piece:
-    spec = array.framework.describe(shard.array) if shard else array.spec
-    return _Piece(
-        shard.offset if shard else (0,) * len(spec.shape),
-        spec.shape,
-        spec.nbytes,
-        (shard.array if shard else array.value),
-    )
-
-
-def _by_framework(stored: list[_Stored]) -> dict[Framework, list[_Piece]]:
-    pieces: dict[Framework, list[_Piece]] = defaultdict(list)
-    for each in stored:
-        pieces[each.array.framework] += each.pieces
-    return pieces
+    def _read(self, run: Sequence[Piece]) -> Iterator[Bytes]:
+        end = run[-1].start + run[-1].spec.nbytes
+        live = None if self._late else dtypes.as_bytes(run[0].array.framework.to_numpy(run[0].value))
+        for start in range(run[0].start, end, BLOCK):
+            if self._abandoned.is_set():
+                raise InterruptedError("the save was abandoned")
+            if self._late:
+                yield self._late.read(start, min(start + BLOCK, end))
+            elif live is not None:
+                yield live[start - run[0].start :][:BLOCK]
 
 
-def _pin(stored: list[_Stored]) -> Pin | None:
-    pins = (framework.pin([each.source for each in pieces]) for framework, pieces in _by_framework(stored).items())
+def _pin(pieces: Sequence[Piece]) -> Pin | None:
+    elsewhere = _by_framework([each for each in pieces if not each.address])
+    pins = (framework.pin([each.value for each in own]) for framework, own in elsewhere.items())
     return next(filter(None, pins), None)
 
 
-def _copy(stored: list[_Stored], staging: Staging) -> bool:
-    by_framework = _by_framework(stored)
-    targets = staging.slices([piece.nbytes for pieces in by_framework.values() for piece in pieces], _pin(stored))
-    if targets is None:
-        return False
-    for framework, pieces in by_framework.items():
-        own, targets = targets[: len(pieces)], targets[len(pieces) :]
-        framework.copy_out([piece.source for piece in pieces], own)
-        for piece, target in zip(pieces, own, strict=True):
-            piece.source = target
-    return True
+def _by_framework(pieces: Sequence[Piece]) -> dict[Framework, list[Piece]]:
+    found: dict[Framework, list[Piece]] = defaultdict(list)
+    for each in pieces:
+        found[each.array.framework].append(each)
+    return found
 
 
-def _place(stored: _Stored, piece: _Piece, data: Callable[[], Bytes], contents: Contents) -> Chunk:
-    part, key = stored.part, stored.key
-    if stored.array.aside or part == OWN_PART:
-        part, key = OWN_PART, f"{part}.{key}"
-    if piece.shape != stored.array.spec.shape:  # so that no other tool takes a shard for the whole
-        key += "@" + ",".join(map(str, piece.offset))
-    file = contents.add(part, Tensor(key, stored.array.spec.dtype, piece.shape, data))
-    chunk = Chunk(offset=list(piece.offset), shape=list(piece.shape), file=file, key=key)
-    if stored.layout == "per_rank":
-        chunk["rank"] = contents.rank
-    return chunk
-
-
-def _record(array: LiveArray, stored: _Stored) -> ArrayRecord:
-    spec, name = array.spec, array.framework.name
-    record = ArrayRecord(
-        dtype=spec.dtype, shape=list(spec.shape), framework=name, layout=stored.layout, chunks=stored.chunks
-    )
-    if spec.traits:
-        record["traits"] = spec.traits
-    return record
+def _copy(files: Sequence[File], context: Context, staging: Staging) -> LateCopies | None:
+    pieces = [piece for file in files for piece in file.pieces]
+    if (room := staging.reserve(shares.lay_out(files), _pin(pieces))) is None:
+        return None
+    memory, late = room
+    base, others = memory.ctypes.data, []
+    for piece in pieces:
+        if piece.address and piece.spec.nbytes < _SMALL:
+            ctypes.memmove(base + piece.start, piece.address, piece.spec.nbytes)
+        else:
+            others.append(piece)
+    held: list[tuple[int, Bytes]] = []
+    for framework, own in _by_framework(others).items():
+        large = [each for each in own if each.spec.nbytes >= _SMALL]
+        views = context.companion(framework.name).hold([each.value for each in large], staging.hurry)
+        held += [(each.start, view) for each, view in zip(large, views, strict=True) if view is not None]
+        starts = {start for start, _ in held}
+        own = [each for each in own if each.spec.nbytes and each.start not in starts]
+        framework.copy_out([each.value for each in own], [memory[each.start :][: each.spec.nbytes] for each in own])
+    for start, view in sorted(held, key=lambda pair: pair[0]):
+        late.add(view, start)
+    for piece in pieces:
+        piece.value = None
+    return late

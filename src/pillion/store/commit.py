@@ -3,19 +3,17 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pillion.group import Group, together
-from pillion.store import files, manifest, receipts, tensorfile
+from pillion.store import files, manifest, receipts, streams
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
+from pillion.store.dtypes import Bytes
 from pillion.store.manifest import FileRecord, Header, JournalRecord, Manifest, PartRecord
-from pillion.store.tensorfile import Tensor
+from pillion.store.threads import Threads
 
-SHARD_BYTES = 2 << 30
-SHARD_TENSORS = 100_000  # keeps a header far below the limit of safetensors
 LATEST = "latest"
 
 
@@ -23,31 +21,9 @@ LATEST = "latest"
 class Contents:
     """One rank's share of a checkpoint."""
 
-    rank: int = 0
-    parts: dict[str, PartRecord] = field(default_factory=dict)
-    files: dict[str, list[Tensor]] = field(default_factory=dict)
-    nonfinite: Callable[[], list[str]] = list
-    """Called while the files are being written."""
-    _open: dict[str, tuple[str, int]] = field(default_factory=dict)
-
-    def add(self, stem: str, tensor: Tensor) -> str:
-        """Put a tensor into the current shard of `stem`, and return that file's name."""
-        name, size = self._open.get(stem, ("", 0))
-        if not name or size + tensor.nbytes > SHARD_BYTES or len(self.files[name]) >= SHARD_TENSORS:
-            name, size = self._new_file(stem), 0
-        self.files[name].append(tensor)
-        self._open[stem] = name, size + tensor.nbytes
-        return name
-
-    def _new_file(self, stem: str) -> str:
-        stem += f".rank{self.rank}" if self.rank else ""
-        taken = {name.casefold() for name in self.files}  # parts `G` and `g` share a name on macOS
-        name, number = stem + tensorfile.SUFFIX, 1
-        while name.casefold() in taken:
-            number += 1
-            name = f"{stem}.{number}{tensorfile.SUFFIX}"
-        self.files[name] = []
-        return name
+    files: dict[str, Iterable[Bytes]]
+    describe: Callable[[], tuple[dict[str, PartRecord], list[str]]]
+    """The parts, and the arrays that have turned non-finite. Called while the files are being written."""
 
 
 def commit(
@@ -106,27 +82,16 @@ def describe(header: Header, received: Sequence[receipts.Receipt], journal: Jour
 
 def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
     def write(name: str) -> FileRecord:
-        size, checksum = tensorfile.write(folder / name, contents.files[name])
+        size, checksum = streams.write(folder / name, contents.files[name])
         return FileRecord(size=size, checksum=checksum)
 
-    # Two at a time, so that one file is hashed while another waits for the disk.
-    with _mapper() as apply:
-        writing = apply(write, contents.files)
-        nonfinite = contents.nonfinite()
+    with Threads(3) as threads:
+        writing = {name: threads.start(write, name) for name in contents.files}
+        with files.without_collection():
+            parts, nonfinite = contents.describe()
         return receipts.Receipt(
-            files=dict(zip(contents.files, writing, strict=True)), parts=contents.parts, nonfinite=nonfinite
+            files={name: wait() for name, wait in writing.items()}, parts=parts, nonfinite=nonfinite
         )
-
-
-@contextlib.contextmanager
-def _mapper() -> Iterator[Callable[..., Iterator[FileRecord]]]:
-    with ThreadPoolExecutor(2, "pillion-write") as pool:
-        try:
-            pool.submit(int)
-        except RuntimeError:  # the interpreter is exiting, and starts no more pools
-            yield map
-        else:
-            yield pool.map
 
 
 def point_latest(checkpoint: SavedCheckpoint) -> None:

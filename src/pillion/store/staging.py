@@ -4,79 +4,83 @@ import contextlib
 import mmap
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from pillion.store.dtypes import Bytes
+from pillion.store.late import LateCopies
 
-_ALIGNMENT = 64
-_TOUCH_AT_ONCE = 32 << 20
+_TOUCH_AT_ONCE = 8 << 20
 _MADV_WIPEONFORK = 18
 
 Pin = Callable[[Bytes], Callable[[], None]]
 """Page-locks memory for a device, and returns the call that undoes it."""
 
 
-def footprint(sizes: Sequence[int]) -> int:
-    return sum(size + -size % _ALIGNMENT for size in sizes)
-
-
 class Staging:
     def __init__(self) -> None:
+        self._mapping: mmap.mmap | None = None
         self._memory: Bytes = np.empty(0, np.uint8)
+        self._touched = 0
+        self._late = LateCopies(np.empty(0, np.uint8))
         self._unpin: Callable[[], None] | None = None
         self._toucher: threading.Thread | None = None
         self._stop_touching = threading.Event()
 
-    def prepare(self, sizes: Sequence[int], pin: Pin | None = None) -> None:
-        """Get ready, in the background, for a save of arrays of these sizes."""
-        if footprint(sizes) > self._memory.size and self._grow(footprint(sizes)):
+    def prepare(self, size: int, pin: Pin | None = None) -> None:
+        """Get ready, in the background, for a save of this many bytes."""
+        if size > self._memory.size and self._grow(size):
             self._toucher = threading.Thread(target=self._touch, args=(pin,), name="pillion-staging", daemon=True)
             self._toucher.start()
 
-    def slices(self, sizes: Sequence[int], pin: Pin | None = None) -> list[Bytes] | None:
-        """Room for each array, or None where memory is lacking."""
+    def reserve(self, size: int, pin: Pin | None = None) -> tuple[Bytes, LateCopies] | None:
+        """Room that starts on a page, or None where memory is lacking. The save before this one is over."""
         self._settle()
-        if footprint(sizes) > self._memory.size and not self._grow(footprint(sizes)):
+        if size > self._memory.size and not self._grow(size):
             return None
         self._pin(pin)
-        found, offset = [], 0
-        for size in sizes:
-            found.append(self._memory[offset : offset + size])
-            offset += size + -size % _ALIGNMENT
-        return found
+        self._late = LateCopies(self._memory)
+        self._touched = max(self._touched, size)
+        return self._memory, self._late
+
+    def hurry(self) -> None:
+        self._late.hurry()
 
     def release(self) -> None:
         self._settle()
         if self._unpin:
             self._unpin()
-        self._memory, self._unpin = np.empty(0, np.uint8), None
+        self._mapping, self._memory, self._unpin, self._touched = None, np.empty(0, np.uint8), None, 0
 
     def _grow(self, size: int) -> bool:
+        mapping, touched = self._mapping, self._touched
         self.release()
         size += min(size // 16, 64 << 20) + (1 << 16)  # headroom for state that grows a little with each save
-        if size > 0.8 * available_memory():
+        if size - touched > 0.8 * available_memory():
             return False
-        try:
-            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError:
-            return False
+        if not (mapping and _extend(mapping, size)):
+            try:
+                mapping, touched = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), 0
+            except OSError:
+                return False
         if sys.platform == "linux":
             # Without the second, each fork of a loader worker would turn every page copy-on-write again.
             for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
                 with contextlib.suppress(OSError):
                     mapping.madvise(advice)
-        self._memory = np.frombuffer(mapping, np.uint8)
+        self._mapping, self._memory, self._touched = mapping, np.frombuffer(mapping, np.uint8), touched
         return True
 
     def _touch(self, pin: Pin | None) -> None:
-        for start in range(0, self._memory.size, _TOUCH_AT_ONCE):
+        while self._touched < self._memory.size:
             if self._stop_touching.is_set():
                 return
-            self._memory[start : start + _TOUCH_AT_ONCE : mmap.PAGESIZE] = 0
+            stop = min(self._touched + _TOUCH_AT_ONCE, self._memory.size)
+            self._memory[self._touched : stop : mmap.PAGESIZE] = 0
+            self._touched = stop
         self._pin(pin)
 
     def _pin(self, pin: Pin | None) -> None:
@@ -84,11 +88,21 @@ class Staging:
             self._unpin = pin(self._memory)
 
     def _settle(self) -> None:
+        self._late.drop()
         if self._toucher:
             self._stop_touching.set()
             self._toucher.join()
             self._stop_touching.clear()
             self._toucher = None
+
+
+def _extend(mapping: mmap.mmap, size: int) -> bool:
+    """Keeps the pages that are touched already. It takes Linux, and that no view of the memory is left."""
+    try:
+        mapping.resize(size)
+    except (BufferError, OSError, SystemError, AttributeError):
+        return False
+    return True
 
 
 def available_memory() -> int:

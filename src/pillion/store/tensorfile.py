@@ -3,24 +3,28 @@
 The safetensors library wants whole arrays that it copies, ignores NumPy's strides and cannot hash while it writes.
 """
 
+import functools
+import itertools
 import json
 import math
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 
-import xxhash
+import numpy as np
 
 from pillion.errors import CorruptCheckpoint
-from pillion.store import dtypes, files
+from pillion.store import dtypes, files, streams
 from pillion.store.dtypes import Bytes
+from pillion.store.streams import checksum as checksum
+from pillion.store.threads import WORTH_A_THREAD, Threads
 
 SUFFIX = ".safetensors"
 MAX_HEADER = 100_000_000
-_BLOCK = 1 << 22
-_ADVISE_EVERY = 1 << 25
+_READERS = min(4, os.cpu_count() or 1)
 
 
 @dataclass(slots=True)
@@ -31,42 +35,40 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     data: Callable[[], Bytes]
-    """Called when the bytes are due, so that a save without staging memory holds one array at a time."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * dtypes.numpy_dtype(self.dtype).itemsize
+    """Called when the bytes are due, so that few arrays are held at a time."""
 
 
 def write(path: Path, tensors: Sequence[Tensor], metadata: dict[str, str] | None = None) -> tuple[int, str]:
     """Write and sync the file. Returns its size and checksum."""
-    # Wide types first keeps every tensor aligned without gaps, which the format forbids.
-    ordered = sorted(tensors, key=lambda tensor: -dtypes.numpy_dtype(tensor.dtype).itemsize)
-    header = _header(ordered, metadata)
-    digest, unadvised = xxhash.xxh3_64(header), 0
-    with path.open("wb", buffering=1 << 20) as file:
-        file.write(header)
-        for tensor in ordered:
-            data = tensor.data().data
-            for start in range(0, len(data), _BLOCK):
-                block = data[start : start + _BLOCK]
-                digest.update(block)
-                file.write(block)
-                if (unadvised := unadvised + len(block)) >= _ADVISE_EVERY and hasattr(os, "posix_fadvise"):
-                    # Starts the disk on what is written so far, and gives back the page cache that it is done with.
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                    unadvised = 0
-        file.flush()
-        files.sync(file.fileno())
-        return file.tell(), digest.hexdigest()
+    ordered = sorted(tensors, key=lambda tensor: place(tensor.dtype))
+    first = header(((each.key, each.dtype, each.shape) for each in ordered), metadata)
+    return streams.write(path, itertools.chain([first], (each.data() for each in ordered)))
 
 
-def checksum(path: Path) -> str:
-    digest, block = xxhash.xxh3_64(), memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(block):
-            digest.update(block[:count])
-    return digest.hexdigest()
+@functools.cache
+def place(dtype: str) -> tuple[int, str]:
+    """Sorts tensors into a file. Wide types first keeps each one aligned without gaps, which the format forbids."""
+    return -dtypes.numpy_dtype(dtype).itemsize, dtype
+
+
+def header(entries: Iterable[tuple[str, str, tuple[int, ...]]], metadata: dict[str, str] | None = None) -> Bytes:
+    """For tensors with these keys, dtypes and shapes, whose bytes follow it in this order."""
+    members = ['"__metadata__":' + json.dumps(metadata, separators=(",", ":"))] if metadata else []
+    offset = 0
+    for key, dtype, shape in entries:
+        description, size = _description(dtype, shape)
+        members.append(f'{quoted(key)}:{{{description},"data_offsets":[{offset},{(offset := offset + size)}]}}')
+    text = f"{{{','.join(members)}}}".encode()
+    # Large data starts on a page, so that it can bypass the page cache. 4096, so that every machine writes the same.
+    text += b" " * (-(8 + len(text)) % (4096 if offset >= WORTH_A_THREAD else 8))
+    return np.frombuffer(struct.pack("<Q", len(text)) + text, np.uint8)
+
+
+@functools.lru_cache(1024)
+def _description(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    code, stored_shape = dtypes.as_safetensors(dtype, shape)
+    size = math.prod(shape) * dtypes.numpy_dtype(dtype).itemsize
+    return f'"dtype":"{code}","shape":[{",".join(map(str, stored_shape))}]', size
 
 
 class TensorFile:
@@ -75,6 +77,7 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("rb", buffering=0)
+        self._threads = Threads(_READERS)
         try:
             (length,) = struct.unpack("<Q", self._file.read(8))
             if length > MAX_HEADER:
@@ -87,34 +90,21 @@ class TensorFile:
 
     def read_into(self, key: str, out: Bytes) -> None:
         try:
-            start, end = (int(offset) for offset in self.header[key]["data_offsets"])
+            start, end = map(int, self.header[key]["data_offsets"])
         except (KeyError, TypeError, ValueError, OverflowError):
             start, end = -1, -1
-        done, view = 0, out.data
-        if 0 <= start < 1 << 62 and end - start == out.size:
-            with files.explained("read", self.path):
-                while done < out.size and (
-                    count := os.preadv(self._file.fileno(), [view[done:]], self._data_start + start + done)
-                ):
-                    done += count
-            if done == out.size:
-                return
-        raise CorruptCheckpoint(f"{self.path} does not hold all of the array {key!r}. Restore it from a copy.")
+        if not (0 <= start < 1 << 62 and end - start == out.size == self._read(out, self._data_start + start)):
+            raise CorruptCheckpoint(f"{self.path} does not hold all of the array {key!r}. Restore it from a copy.")
 
     def close(self) -> None:
+        self._threads.close()
         self._file.close()
 
-
-def _header(tensors: Sequence[Tensor], metadata: dict[str, str] | None) -> bytes:
-    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
-    offset = 0
-    for tensor in tensors:
-        dtype, shape = dtypes.as_safetensors(tensor.dtype, tensor.shape)
-        entries[tensor.key] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": (offset, offset := offset + tensor.nbytes),
-        }
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
+    def _read(self, out: Bytes, start: int) -> int:
+        descriptor, stride = self._file.fileno(), max(-(-out.size // _READERS), WORTH_A_THREAD)
+        with files.explained("read", self.path):
+            others = [
+                self._threads.start(streams.read_into, descriptor, out[at : at + stride], start + at)
+                for at in range(stride, out.size, stride)
+            ]
+            return streams.read_into(descriptor, out[:stride], start) + sum(wait() for wait in others)

@@ -22,7 +22,7 @@ import pillion
 from pillion.frameworks.torch.distributed import StoreChannel
 from pillion.plugins import checkpoint as checkpoint_plugin
 from pillion.plugins import schedule
-from pillion.store import tensorfile
+from pillion.store import streams
 from pillion.store.info import saved_behind
 from tests import toys
 from tests.harness import frozen, sigkill
@@ -57,8 +57,8 @@ def script(kind, run, here):
 
 
 def die_in_the_next_save(run):
-    write = tensorfile.write
-    tensorfile.write = lambda *args: (write(*args), sigkill(run))
+    write = streams.write
+    streams.write = lambda *args: (write(*args), sigkill(run))
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
@@ -258,13 +258,13 @@ def test_scores_and_means_are_combined_and_logs_are_rank_zeros(path):
 
 def fail_one_write(run, rank, step):
     def refuse(*args):
-        tensorfile.write = write
+        streams.write = write
         raise OSError(28, "No space left on device")
 
     if step == 5:
         run.save()
         if rank == 1:
-            write, tensorfile.write = tensorfile.write, refuse
+            write, streams.write = streams.write, refuse
 
 
 def test_a_failed_write_on_one_rank_commits_nothing_and_training_goes_on(path):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pillion.frameworks.base import (
     MISSING,
     ArraySpec,
+    Companion,
     Framework,
     Path,
     Pending,
@@ -22,6 +23,7 @@ from pillion.frameworks.base import (
     spread,
 )
 from pillion.frameworks.jax import arrays, internals
+from pillion.frameworks.jax.companion import JaxCompanion
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
@@ -63,7 +65,6 @@ class Jax(Framework):
         return arrays.build(saved, like)
 
     def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
-        # Immutable is not enough to skip the copy: the next step may donate these buffers.
         for array in arrays:
             array.copy_to_host_async()
         super().copy_out(arrays, targets)
@@ -92,6 +93,9 @@ class Jax(Framework):
     def setting(self, path: Path, array: Any) -> float | None:
         """What `optax.inject_hyperparams` keeps in the optimizer's state."""
         return float(array) if path[-2:-1] == ("hyperparams",) and array.ndim == 0 else None
+
+    def companion(self) -> Companion:
+        return JaxCompanion()
 
     def devices(self) -> dict[str, Any]:
         # Asking for devices would start the backend, and `jax.distributed.initialize` has to come before that.

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from pillion.frameworks.base import Companion, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import distributed, gradients, loader, modules, optimizers
+from pillion.frameworks.torch import distributed, gradients, holding, loader, modules, optimizers
+from pillion.store.dtypes import Bytes
 
 
 class TorchCompanion(Companion):
@@ -25,6 +26,7 @@ class TorchCompanion(Companion):
         self._loaders = loader.Loaders()
         self._sigchld: Any = None
         self._skipped: list[Optimizer] = []
+        self._before_write: Callable[[], None] | None = None
 
     def watch(self, objects: Mapping[Path, Any]) -> None:
         self._unhook()
@@ -83,6 +85,10 @@ class TorchCompanion(Companion):
             if each.requires_grad
         ]
 
+    def hold(self, arrays: Sequence[Any], before_write: Callable[[], None]) -> list[Bytes | None]:
+        self._before_write, moments = before_write, holding.moments(self.optimizers.values())
+        return [holding.hold(each) if id(each) in moments else None for each in arrays]
+
     def skip_update(self, of: Any) -> None:
         if self._scalers:
             judged = (self._parameters_of(of) or {}).keys()
@@ -114,6 +120,9 @@ class TorchCompanion(Companion):
             self._sigchld = None
 
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if before_write := self._before_write:
+            self._before_write = None
+            before_write()
         if self.before_update:
             self.before_update(self._name_of(optimizer), optimizer)
 

@@ -46,6 +46,9 @@ class Torch(Framework):
     def identity(self, array: Any) -> Hashable:
         return tensors.identity(array)
 
+    def address(self, array: Any, spec: ArraySpec) -> int:
+        return tensors.address(array, spec)
+
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return tensors.to_numpy(array)
 

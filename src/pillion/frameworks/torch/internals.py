@@ -40,6 +40,19 @@ def viewed(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, "_base", None)
 
 
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy that shares the tensor's memory until either is written to. With None, copy it the usual way.
+
+    It is None too if anything else has a view of the tensor, since NumPy and DLPack write without asking torch.
+    """
+    try:
+        storage = tensor.untyped_storage()  # the second user
+        users = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+        return torch._lazy_clone(tensor) if users == (1, 2) else None
+    except (AttributeError, RuntimeError):  # shared and mapped memory do not allow it
+        return None
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices and values. The public methods insist on coalescing, which changes the order of later sums."""
     if tensor.is_coalesced():

@@ -1,6 +1,6 @@
 """Dense tensors to bytes and back."""
 
-import ctypes
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,11 +15,26 @@ from pillion.store import dtypes
 from pillion.store.dtypes import Bytes
 
 _NAMES = {getattr(torch, name): name for name in dtypes.KNOWN if hasattr(torch, name)}
-_WORTH_THREADS = 1 << 18  # below this many bytes, making a tensor to copy into costs more than it gains
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def describe(tensor: torch.Tensor) -> ArraySpec:
+    # Each question to a tensor takes a third of a microsecond, so the usual one is asked as few as possible.
+    try:
+        if type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous():
+            return _usual_spec(tensor.dtype, tensor.size())
+    except (KeyError, RuntimeError):
+        pass
+    return _any_spec(tensor)
+
+
+@functools.lru_cache(1024)
+def _usual_spec(dtype: torch.dtype, shape: torch.Size) -> ArraySpec:
+    return ArraySpec(_NAMES[dtype], tuple(shape), {})
+
+
+def _any_spec(tensor: torch.Tensor) -> ArraySpec:
     if tensor.is_meta:
         raise Untrackable("is on the meta device and has no values. Materialise it before track")
     if tensor.dtype not in _NAMES or tensor.is_nested or tensor.layout is not torch.strided:
@@ -45,6 +60,12 @@ def identity(tensor: Any) -> Hashable:
     if not address or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
     return address, tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def address(tensor: torch.Tensor, spec: ArraySpec) -> int:
+    if spec.traits or type(tensor) not in _PLAIN or tensor.is_neg() or (spec.dtype[0] == "c" and tensor.is_conj()):
+        return 0
+    return tensor.data_ptr() if spec.nbytes else 0
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -106,17 +127,9 @@ def _fill(tensor: torch.Tensor, saved: SavedArray, offset: tuple[int, ...] | Non
 def copy_out(arrays: Sequence[torch.Tensor], targets: Sequence[Bytes]) -> None:
     with torch.no_grad(), cuda.side_streams({array.device for array in arrays if array.is_cuda}):
         for array, target in zip(arrays, targets, strict=True):
-            if target.size < _WORTH_THREADS and _is_raw_memory(array):
-                ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(target.data)), array.data_ptr(), target.size)
-                continue
             if array.element_size() == 1 and array.dtype is not torch.bool:
                 array = array.view(torch.uint8)  # not every one-byte type has a copy kernel
             from_bytes(target, array.dtype, array.shape).copy_(array, non_blocking=array.is_cuda)
-
-
-def _is_raw_memory(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) is torch.Tensor and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
-    return plain and tensor.is_contiguous() and tensor.data_ptr() != 0 and tensor.numel() > 0
 
 
 def as_float64(tensor: torch.Tensor) -> NDArray[np.float64]:

@@ -1,0 +1,32 @@
+"""Keeps an optimizer's moments as they are, without copying them, while training goes on."""
+
+import ctypes
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from pillion.frameworks.torch import internals
+from pillion.store.dtypes import Bytes
+
+
+def moments(optimizers: Iterable[Optimizer]) -> set[int]:
+    """By id. Only of torch's own optimizers: another may keep their addresses, and write to those."""
+    own = (each for each in optimizers if type(each).__module__.startswith("torch.optim."))
+    states = (state for each in own for state in each.state.values() if type(state) is dict)
+    return {id(value) for state in states for value in state.values()}
+
+
+def hold(tensor: torch.Tensor) -> Bytes | None:
+    """The tensor's bytes, which no write can change: while they are held, torch moves the tensor before it writes."""
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and tensor.is_contiguous()):
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    address = tensor.data_ptr()
+    if (twin := internals.copy_on_write(tensor)) is None:
+        return None
+    memory = (ctypes.c_char * tensor.nbytes).from_address(address)
+    memory.owner = twin  # type: ignore[attr-defined]
+    return np.frombuffer(memoryview(memory), np.uint8)

@@ -1,0 +1,70 @@
+"""Copies into staging memory that need not block the loop, because their sources cannot change."""
+
+import bisect
+import threading
+import time
+
+import numpy as np
+
+from pillion.store.dtypes import Bytes
+from pillion.store.streams import BLOCK
+
+
+class _Copy:
+    """Made once, by the first thread that needs it."""
+
+    __slots__ = ("_lock", "_source", "_target")
+
+    def __init__(self, target: Bytes, source: Bytes) -> None:
+        self._lock, self._target = threading.Lock(), target
+        self._source: Bytes | None = source
+
+    def make(self) -> None:
+        with self._lock:
+            if self._source is not None:
+                copy(self._target, self._source)
+                self._source = None
+
+    def drop(self) -> None:
+        with self._lock:
+            self._source = None
+
+
+copy = np.copyto
+
+
+class LateCopies:
+    """One save's. They are added in the order of their places in the memory."""
+
+    def __init__(self, memory: Bytes) -> None:
+        self._memory = memory
+        self._copies: list[_Copy] = []
+        self._ends: list[int] = []
+        self.waited = 0.0
+        """The seconds that the loop has spent in `hurry`."""
+
+    def add(self, source: Bytes, start: int) -> None:
+        for at in range(0, source.size, BLOCK):
+            block = source[at : at + BLOCK]
+            self._ends.append(start + at + block.size)
+            self._copies.append(_Copy(self._memory[start + at : self._ends[-1]], block))
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """That stretch of the memory, with all copies into it made."""
+        first, last = bisect.bisect_right(self._ends, start), bisect.bisect_left(self._ends, stop)
+        for each in self._copies[first : last + 1]:
+            each.make()
+        return self._memory[start:stop]
+
+    def hurry(self) -> None:
+        """For the loop, which is about to write to the sources. It helps from the far end."""
+        began = time.monotonic()
+        for each in reversed(self._copies):
+            each.make()
+        self.waited += time.monotonic() - began
+
+    def drop(self) -> None:
+        """The save is over, perhaps unfinished. Let go of the sources, and write to the memory no more."""
+        for each in self._copies:
+            each.drop()
+        self._copies, self._ends, self._memory = [], [], np.empty(0, np.uint8)

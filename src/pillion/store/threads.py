@@ -1,0 +1,52 @@
+"""Threads for work that lets go of the interpreter: reading, writing, hashing and copying."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+WORTH_A_THREAD = 1 << 20
+"""Below this many bytes, handing work over costs more than doing it."""
+
+
+class Threads:
+    """A pool that starts its threads when first needed, and does the work itself where none can be had."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._pool = ThreadPoolExecutor(count, "pillion-worker")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def start(self, function: Callable[..., R], *arguments: Any) -> Callable[[], R]:
+        """Returns the call that waits for the result."""
+        try:
+            future: Future[R] = self._pool.submit(function, *arguments)
+        except RuntimeError:  # the interpreter is exiting
+            return _at_once(function, *arguments)
+        return future.result
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], size: Callable[[T], int]) -> Iterator[R]:
+        """In order, and with no more items in hand than there are threads. `size` gives an item's bytes."""
+        pending: collections.deque[Callable[[], R]] = collections.deque()
+        for item in items:
+            if len(pending) == self._count:
+                yield pending.popleft()()
+            pending.append(self.start(function, item) if size(item) >= WORTH_A_THREAD else _at_once(function, item))
+        while pending:
+            yield pending.popleft()()
+
+
+def _at_once(function: Callable[..., R], *arguments: Any) -> Callable[[], R]:
+    result = function(*arguments)
+    return lambda: result

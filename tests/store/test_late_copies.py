@@ -1,0 +1,139 @@
+"""Large moments and JAX arrays are copied while training goes on. However slow that is, no checkpoint is torn."""
+
+import copy
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import pillion
+from pillion.store import late
+from tests.harness import frozen
+
+SIZE = 1 << 16
+
+
+@pytest.fixture
+def copier(monkeypatch):
+    """Stops in the middle of each late copy until `go_on` is set."""
+
+    class Copier:
+        halfway, go_on = threading.Event(), threading.Event()
+
+    def slowly(target, source):
+        target[: source.size // 2] = source[: source.size // 2]
+        if threading.current_thread() is not threading.main_thread():
+            Copier.halfway.set()
+            assert Copier.go_on.wait(60)
+        target[source.size // 2 :] = source[source.size // 2 :]
+
+    monkeypatch.setattr(late, "copy", slowly)
+    yield Copier
+    Copier.go_on.set()
+
+
+def step_unseen(optimizer):
+    """As a compiled or hand-written update would: no hook runs, and a fused kernel counts no write."""
+    type(optimizer).step.__wrapped__(optimizer)
+
+
+def moments_of(optimizer):
+    return [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+
+
+def each_moment(write):
+    return lambda optimizer: [write(moment) for moment in moments_of(optimizer)]
+
+
+WRITES = {
+    "a step without hooks": step_unseen,
+    "in place": each_moment(lambda moment: moment.zero_()),
+    "through data": each_moment(lambda moment: moment.data.mul_(2)),
+    "through a view": each_moment(lambda moment: moment.view(-1)[::2].add_(1)),
+    "through NumPy": each_moment(lambda moment: moment.numpy().fill(7)),
+    "through DLPack": each_moment(lambda moment: torch.from_dlpack(moment).fill_(7)),
+    "freed": lambda optimizer: (optimizer.state.clear(), torch.full((4 * SIZE,), 7.0)),
+}
+
+
+def train(path, after_save, before_save=lambda optimizer: None, **options):
+    """Saves after step 2. Returns the optimizer, and whether the checkpoint holds the state of that moment."""
+    torch.manual_seed(0)
+    model = torch.nn.ParameterList([torch.randn(SIZE) for _ in range(3)])
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+    with pillion.Run(path, plugins=[pillion.Checkpoint(every=2)]) as run:
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(3):
+            if step == 2:
+                after_save(optimizer)
+                continue
+            sum(each.square().sum() for each in model).backward()
+            optimizer.step()
+            if step == 1:
+                expected = frozen(copy.deepcopy([model, list(optimizer.state.values())]))
+                before_save(optimizer)
+    saved = pillion.open(path)
+    found = [saved.load("model", at=2), list(saved.load("optimizer", at=2)["state"].values())]
+    return optimizer, frozen(found) == expected
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_moments_that_are_written_in_the_middle_of_their_copy_are_saved_as_they_were(path, copier, write):
+    def meddle(optimizer):
+        assert copier.halfway.wait(60)
+        write(optimizer)
+        copier.go_on.set()
+
+    optimizer, whole = train(path, meddle, fused=True)
+    assert whole
+    undisturbed, _ = train(path.with_name("undisturbed"), write, fused=True)
+    assert frozen(optimizer) == frozen(undisturbed)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_a_step_waits_for_the_copy_so_that_no_moment_has_to_move(path, copier, options):
+    def step(optimizer):
+        assert copier.halfway.wait(60)
+        threading.Timer(0.05, copier.go_on.set).start()
+        optimizer.step()
+        assert copier.go_on.is_set()
+
+    addresses = []
+    optimizer, whole = train(path, step, each_moment(lambda moment: addresses.append(moment.data_ptr())), **options)
+    assert whole and [moment.data_ptr() for moment in moments_of(optimizer)] == addresses
+
+
+@pytest.mark.parametrize("view_of", [torch.Tensor.numpy, np.from_dlpack, torch.Tensor.share_memory_])
+def test_moments_that_something_else_can_write_to_are_copied_at_once(path, copier, view_of):
+    views = []
+
+    def write(optimizer):
+        for view in views:
+            torch.as_tensor(view).fill_(7)
+        copier.go_on.set()
+
+    _, whole = train(path, write, each_moment(lambda moment: views.append(view_of(moment))))
+    assert whole and views and not copier.halfway.is_set()
+
+
+def test_without_copy_on_write_in_torch_all_is_copied_at_once(path, copier, monkeypatch):
+    monkeypatch.delattr(torch, "_lazy_clone")
+    _, whole = train(path, lambda optimizer: (WRITES["through data"](optimizer), copier.go_on.set()))
+    assert whole and not copier.halfway.is_set()
+
+
+def test_jax_arrays_that_are_donated_in_the_middle_of_their_copy_are_saved_as_they_were(path, copier):
+    update = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    with pillion.Run(path, plugins=[pillion.Checkpoint(every=2)]) as run:
+        s = run.track(tree=[jnp.zeros(SIZE) for _ in range(3)])
+        for step in run.steps(5):
+            assert step != 2 or copier.halfway.wait(60)
+            before, s.tree = s.tree, jax.block_until_ready(update(s.tree))
+            if step == 3:
+                assert all(each.is_deleted() for each in before)  # only one step goes without donation
+                copier.go_on.set()
+    for step in (2, 4, 5):
+        assert np.unique(pillion.open(path).load("tree", at=step, framework="numpy")).tolist() == [step]
