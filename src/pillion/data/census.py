@@ -1,7 +1,7 @@
 """Tells the objects that a script built before a loop from those that an epoch's head builds anew."""
 
 import gc
-import sys
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -12,10 +12,9 @@ class Census:
     """The objects of some types that exist at one moment. It holds them, so that their ids are not used again."""
 
     def __init__(self, kinds: Collection[str]) -> None:
-        variables, frame = [], sys._getframe().f_back
-        while frame:
+        variables, frame = [], inspect.currentframe()
+        while frame and (frame := frame.f_back):
             variables += [*frame.f_locals.values(), *frame.f_globals.values()]
-            frame = frame.f_back
         found = _of_kinds(variables, kinds)
         if rare := [kind for kind in kinds if kind not in _COUNTLESS]:
             everything = gc.get_objects()

@@ -1,15 +1,18 @@
 """Refuses a release of a framework that is too old, or too new for one job."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from types import ModuleType
 
 from pillion.errors import Unsupported
 
-OLDEST = {"torch": (2, 6), "jax": (0, 6)}
+OLDEST = {"torch": (2, 6), "jax": (0, 6), "flax": (0, 11)}
+"""Of Flax, only NNX asks for one."""
 
 
+@functools.cache
 def require_supported(library: ModuleType) -> None:
     oldest = OLDEST[library.__name__]
     if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < oldest:

@@ -27,7 +27,7 @@ class Keeper:
         self._life: Lifecycle | None = None
         self._tracked = Tracked()
         self._group: Group | None = None
-        self._cell: int | None = None
+        self.cell: int | None = None
         self._loop_cell: int | None = None
         self._stop_watching: Callable[[], None] = lambda: None
 
@@ -38,13 +38,13 @@ class Keeper:
             self.options.folder = RunFolder(on_main(group, "folder", lambda: str(choose(self.options))))
 
     def start(self) -> None:
-        if self.is_open and self._cell == notebook.cell():
+        if self.is_open and self.cell == notebook.cell():
             raise UsageError(f"{self.options.folder.path} is already started. Call start() once, or use `with`.")
-        if (earlier := _in_notebook.get(self.options.folder.path)) and earlier._cell != notebook.cell():
+        if (earlier := _in_notebook.get(self.options.folder.path)) and earlier.cell != notebook.cell():
             earlier.close(None)  # the cell that starts the run is being run again
         self._tracked = Tracked()
         self._begin()
-        self.is_open, self._cell = True, notebook.cell()
+        self.is_open, self.cell = True, notebook.cell()
         if notebook.shell():
             _in_notebook[self.options.folder.path] = self
             self._stop_watching = notebook.after_each_cell(self._after_cell)
@@ -89,6 +89,8 @@ class Keeper:
         self.options.group, self._group = self._group or find_group(), None
         self._life = Lifecycle(self.options, self._tracked)
         self.options.resume = "auto"
+        if self._rehearsing:
+            rehearsal.attach_probe(self._life.session)
         self._life.start()
 
     def _restart(self) -> None:

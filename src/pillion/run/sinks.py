@@ -28,6 +28,16 @@ class SinkFeeder:
         self._thread = threading.Thread(target=self._feed, name=f"pillion-{type(sink).__name__}", daemon=True)
         self._thread.start()
 
+    def close(self) -> None:
+        self._closing.set()
+
+    def wait(self, since: float, patience: float) -> None:
+        if patience:
+            patience += self._sink.extra_time()
+        self._thread.join(max(since + patience - time.monotonic(), 0))
+        if self._thread.is_alive() and patience:
+            self._complain(f"had not caught up {patience:.0f} s after the end of the run")
+
     def _feed(self) -> None:
         pause, work = FLUSH_EVERY, self._sink.supervise if isinstance(self._sink, Tracker) else self._catch_up
         while not self._closing.wait(pause):
@@ -45,25 +55,22 @@ class SinkFeeder:
         try:
             action()
         except TrackerError as error:
-            self.complain(str(error))
+            self._complain(str(error))
         except Exception as error:
-            self.complain(f"failed ({describe(error)}). Training goes on, and it will be tried again")
+            self._complain(f"failed ({describe(error)}). Training goes on, and it will be tried again")
         else:
             return True
         return False
 
-    def complain(self, problem: str) -> None:
+    def _complain(self, problem: str) -> None:
         if not self._warned:
             self._warned = True
             self._warn(f"{type(self._sink).__name__} {problem}. The journal has everything.")
 
 
 def close_all(feeders: Sequence[SinkFeeder], patience: float = CLOSE_PATIENCE) -> None:
-    deadline = time.monotonic() + patience
+    now = time.monotonic()
     for feeder in feeders:
-        feeder._closing.set()
+        feeder.close()
     for feeder in feeders:
-        own = feeder._sink.extra_time() if patience else 0
-        feeder._thread.join(max(deadline + own - time.monotonic(), 0))
-        if feeder._thread.is_alive() and patience:
-            feeder.complain(f"had not caught up {patience + own:.0f} s after the end of the run")
+        feeder.wait(now, patience)

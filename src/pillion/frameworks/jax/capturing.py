@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.extend
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from pillion.errors import warn
 from pillion.frameworks.base import dotted
@@ -19,15 +20,19 @@ from pillion.frameworks.jax.trees import children_of
 Offer = Callable[[str, Any], None]
 
 _LAST_TRACE: dict[str, Any] = {}
-_CACHE_KEY = jax.make_user_context(default_value=None)
+_NUMBERS: dict[Hashable, int] = {}
+_CACHE_KEY = jax.make_user_context(default_value=None) if hasattr(jax, "make_user_context") else None
+_HOME_OF_TRACE_STATE: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+_current_trace = functools.partial(_HOME_OF_TRACE_STATE.get_opaque_trace_state, None)
 with jax.core.eval_context():
-    _NOT_TRACING = jax.extend.core.get_opaque_trace_state()
+    _NOT_TRACING = _current_trace()
 
 
 def reaching_compiled_code(key: Hashable) -> contextlib.AbstractContextManager[Any]:
     """`jit` traces again under each key, so a function has callbacks only in the versions that capture."""
-    context: contextlib.AbstractContextManager[Any] = _CACHE_KEY(key)
-    return context
+    if _CACHE_KEY is None:  # before JAX 0.8, a label on the operations has that effect
+        return set_xla_metadata(pillion_capture=_NUMBERS.setdefault(key, len(_NUMBERS)))
+    return _CACHE_KEY(key)
 
 
 def wait() -> None:
@@ -35,7 +40,7 @@ def wait() -> None:
 
 
 def when_computed(name: str, value: Any, record: Callable[[Any], None]) -> None:
-    if (trace := jax.extend.core.get_opaque_trace_state()) == _NOT_TRACING:
+    if (trace := _current_trace()) == _NOT_TRACING:
         wait()  # for what earlier calls of jitted functions have yet to record
         record(value)
         return

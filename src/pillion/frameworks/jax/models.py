@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pillion.frameworks.base import dotted
 from pillion.frameworks.counting import Counted
-from pillion.frameworks.jax.trees import NnxAdapter, key_name
+from pillion.frameworks.jax.trees import NnxAdapter, key_name, raw_value
 
 
 def seed(argument: str) -> Any:
@@ -37,7 +37,7 @@ def counted(model: Any) -> Iterator[Counted]:
     ):
         path, trains = tuple(map(key_name, keys)), True
         if nnx and isinstance(leaf, nnx.Variable):
-            leaf, trains = leaf.get_raw_value(), isinstance(leaf, nnx.Param)
+            leaf, trains = raw_value(leaf), isinstance(leaf, nnx.Param)
         if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type):
             trains = trains and jnp.issubdtype(leaf.dtype, jnp.inexact) and not (linen and path[0] != "params")
             yield Counted(dotted(path), leaf.size, str(leaf.dtype), _devices(leaf), "trainable" if trains else "buffer")

@@ -9,6 +9,7 @@ import jax
 
 from pillion.errors import StateMismatch, listing
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk, dotted
+from pillion.frameworks.versions import require_supported
 
 _MODE_FLAGS = ("deterministic", "use_running_average")
 
@@ -56,11 +57,29 @@ def _nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
+def _is_nnx(value: Any, kind: str) -> bool:
+    if found := bool(_nnx()) and isinstance(value, getattr(_nnx(), kind)):
+        require_supported(sys.modules["flax"])
+    return found
+
+
+def raw_value(variable: Any) -> Any:
+    """Without its hooks. Flax 0.12 has turned the attribute into methods."""
+    return variable.get_raw_value() if hasattr(type(variable), "get_raw_value") else variable.raw_value
+
+
+def _set_raw_value(variable: Any, value: Any) -> None:
+    if hasattr(type(variable), "set_raw_value"):
+        variable.set_raw_value(value)
+    else:
+        variable.raw_value = value
+
+
 class NnxAdapter(Adapter):
     kind = "jax.nnx"
 
     def accepts(self, value: Any) -> bool:
-        return bool(_nnx()) and isinstance(value, getattr(_nnx(), "Pytree", None) or _nnx().Object)
+        return _is_nnx(value, "Pytree" if hasattr(_nnx(), "Pytree") else "Object")
 
     def state(self, value: Any, context: Context) -> Any:
         return _nnx().to_pure_dict(_nnx().state(value))
@@ -90,18 +109,18 @@ class NnxVariableAdapter(Adapter):
     kind = "jax.variable"
 
     def accepts(self, value: Any) -> bool:
-        return bool(_nnx()) and isinstance(value, _nnx().Variable)
+        return _is_nnx(value, "Variable")
 
     def state(self, value: Any, context: Context) -> Any:
-        return value.get_raw_value()
+        return raw_value(value)
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
-        value = planner.plan(saved.state, live.get_raw_value())
+        value = planner.plan(saved.state, raw_value(live))
         if planner.anew:
             live = live.copy()
 
         def restore() -> Any:
-            live.set_raw_value(value())
+            _set_raw_value(live, value())
             return live
 
         return restore

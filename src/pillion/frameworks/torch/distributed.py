@@ -2,6 +2,7 @@
 
 import math
 import sys
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,7 @@ _MOST_BYTES = 4 << 20  # the store refuses values above 8 MB
 class StoreChannel:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # A connection of its own: torch holds the default one while it waits for a new process group.
-        self._store = internals.default_store().clone()
+        self._store = _own_connection(internals.default_store())
 
     def put(self, key: str, value: bytes) -> None:
         *earlier, last = [value[start : start + _MOST_BYTES] for start in range(0, len(value), _MOST_BYTES)]
@@ -48,6 +48,20 @@ class StoreChannel:
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(table)
         return table.tolist()
+
+
+def _own_connection(store: Any) -> Any:
+    """torch holds the default one while it waits for a new process group."""
+    if hasattr(store, "clone"):
+        return store.clone()
+    # Before torch 2.8. A store does not tell its prefix, so the ranks agree on a new one under it.
+    c10d: Any = dist  # its annotations leave out the stores
+    prefix = store.compare_set("pillion/prefix", "", uuid.uuid4().hex).decode()
+    while isinstance(store, c10d.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, c10d.TCPStore):
+        store = c10d.TCPStore(store.host, store.port, timeout=store.timeout, wait_for_workers=False)
+    return c10d.PrefixStore(prefix, store)
 
 
 def is_dtensor(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import os
 
 from pillion.run.attempt import Options
+from pillion.run.session import Session
 
 VARIABLE = "PILLION_REHEARSAL"
 """Holds the `Plan`, as JSON, in the environment of a script that `pillion drill` or `pillion replay` has started."""
@@ -15,3 +16,12 @@ def adjust(options: Options) -> Options:
     from pillion.run.rehearsal.diversion import divert
 
     return divert(options)
+
+
+def attach_probe(session: Session) -> None:
+    """A probe has to see more than the run shows to plugins."""
+    from pillion.run.rehearsal.probe import Probe
+
+    for plugin in session.options.plugins:
+        if isinstance(plugin, Probe):
+            plugin.session = session

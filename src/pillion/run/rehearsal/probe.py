@@ -7,13 +7,13 @@ import os
 import signal
 import sys
 import time
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from pillion.plugins.base import Plugin
 from pillion.plugins.view import RunView
 from pillion.run.attempt import Options
 from pillion.run.rehearsal.plan import Plan
-from pillion.run.view import PluginView
+from pillion.run.session import Session
 
 _PATIENCE = 60.0
 """Seconds that a halted script waits for the command's SIGKILL, which cannot reach a rank on another host."""
@@ -23,13 +23,13 @@ class Probe(Plugin):
     """Of several runs in one script, the first whose loop begins is the one that is watched."""
 
     order: ClassVar[int] = 1000  # last, to see what the others have done
+    session: Session
 
     def __init__(self, plan: Plan, real: Options) -> None:
         self._plan, self._real = plan, real
         self.watching = False
 
     def on_start(self, run: RunView) -> None:
-        self.session = cast(PluginView, run)._session  # a probe has to see more than the run shows to plugins
         self._plan.report(self.session.group.rank).touch()
 
     def on_loop(self, run: RunView) -> None:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import inspect
 import itertools
-import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
@@ -49,7 +48,7 @@ def _variables(known: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _script_frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if module == "__main__" or not (module.startswith("pillion.") or file.startswith((*_LIBRARIES, "<"))):

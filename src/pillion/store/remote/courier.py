@@ -32,7 +32,7 @@ class Courier:
 
     def ask(self, request: list[Any], seconds: float) -> Reply:
         replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-        threading.Thread(target=lambda: replies.put(self._carry(request)), name="pillion-courier", daemon=True).start()
+        threading.Thread(target=lambda: replies.put(self.carry(request)), name="pillion-courier", daemon=True).start()
         try:
             return replies.get(timeout=seconds)
         except queue.Empty:
@@ -42,7 +42,7 @@ class Courier:
     def close(self) -> None:
         pass
 
-    def _carry(self, request: list[Any]) -> Reply:
+    def carry(self, request: list[Any]) -> Reply:
         try:
             self._backend = self._backend or Backend(self._url, self._options)
             return {"value": self._backend.answer(*request)}
@@ -81,7 +81,7 @@ class CourierProcess(Courier):
             with contextlib.suppress(OSError), process:  # closes the pipes, and waits
                 pass
 
-    def _carry(self, request: list[Any]) -> Reply:
+    def carry(self, request: list[Any]) -> Reply:
         process = None
         try:
             process = self._process = self._process or _start()
@@ -130,7 +130,7 @@ def _serve(parent: int) -> None:
     courier = Courier(url, options)
     _send(replies, {"value": None})
     for line in sys.stdin:
-        _send(replies, courier._carry(json.loads(line)))
+        _send(replies, courier.carry(json.loads(line)))
 
 
 def _end_with(parent: int) -> None:
