@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,6 +202,20 @@ def test_histograms_and_media_are_in_the_file_itself(visit, path, tmp_path):
     with page.expect_download() as download:
         page.locator(".reel a").click()
     assert download.value.path().read_text() == (tmp_path / "page.html").read_text()
+
+
+def test_mp4_and_webm_play(visit, path):
+    """Each clip is `ffmpeg -f lavfi -i color=c=red:s=32x16:r=10:d=0.5 -pix_fmt yuv420p`, as H.264 and as VP9."""
+    clips = Path(__file__).with_name("clips")
+    with pillion.Run(path, defaults=False) as run:
+        run.log(mp4=pillion.Video(clips / "red.mp4"), webm=pillion.Video(clips / "red.webm"))
+    page = visit(path)
+    for name in ("mp4", "webm"):
+        video = page.locator(".reel", has_text=name).locator("video")
+        video.evaluate("video => Object.assign(video, {loop: false, controls: false}).play()")
+        expect(video).to_have_js_property("ended", True)
+        picture = Image.open(io.BytesIO(video.screenshot())).convert("RGB")
+        assert picture.getpixel((picture.width // 2, picture.height // 2)) == pytest.approx((255, 0, 0), abs=30)
 
 
 def test_what_the_script_logs_comes_before_what_monitors_do(visit, path):
