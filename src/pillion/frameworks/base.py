@@ -285,6 +285,10 @@ class Framework(ABC):
         """Of the array's bytes, if they lie in host memory in C order and are quick to find. Otherwise 0."""
         return 0
 
+    def write_count(self, array: Any) -> int | None:
+        """Rises with each write in place. None for an array that does not count them."""
+        return None
+
     @abstractmethod
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """Possibly a view: use it at once and drop it."""

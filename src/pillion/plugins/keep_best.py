@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from pydantic import PositiveInt
 
@@ -45,12 +44,12 @@ class KeepBest(Watcher):
 
     def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         """A checkpoint stays for as long as one of its claims holds, or is on a metric that no plugin ranks now."""
-        ranking = self._ranking(checkpoints)
+        ranking, ranked = self._ranking(checkpoints), [(each.metric, each.mode) for each in self._all]
         policy.pinned.update(each.name for _, each in ranking[: self.k])
         policy.outranked.update(
             each.name
             for _, each in ranking[self.k :]
-            if all(any(keeper._made(claim) for keeper in self._all) for claim in each.labels["best"])
+            if all((claim["metric"], claim["mode"]) in ranked for claim in each.labels["best"])
         )
 
     def _earns_a_place(self, run: RunView, score: float) -> bool:
@@ -65,12 +64,9 @@ class KeepBest(Watcher):
             each: self._rank(claim["score"], each.step)
             for each in checkpoints
             for claim in each.labels.get("best", ())
-            if each.kind == "best" and self._made(claim)
+            if each.kind == "best" and (claim["metric"], claim["mode"]) == (self.metric, self.mode)
         }
         return sorted(((rank, each) for each, rank in ranks.items()), key=lambda pair: pair[0])
-
-    def _made(self, claim: Mapping[str, Any]) -> bool:
-        return (claim["metric"], claim["mode"]) == (self.metric, self.mode)
 
     def _rank(self, score: float, step: int) -> Rank:
         return (score if self.mode == "min" else -score), step

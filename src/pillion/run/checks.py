@@ -10,7 +10,7 @@ import numpy as np
 
 from pillion.errors import UsageError
 from pillion.frameworks import registry
-from pillion.frameworks.base import Gradient, careful_norm, dotted
+from pillion.frameworks.base import Framework, Gradient, careful_norm, dotted
 from pillion.run.metrics import to_number
 from pillion.run.tracked import Tracked
 from pillion.state.encode import encode
@@ -65,7 +65,7 @@ class PendingUpdate:
             unknown = defaultdict(list)
             for gradient in self._gradients:
                 if framework := registry.of_array(gradient.array):
-                    norm = self._recall(gradient, order)
+                    norm = self._recall(framework, gradient, order)
                     found[gradient.name] = math.nan if norm is None else norm
                     if norm is None:
                         unknown[framework].append(gradient)
@@ -73,15 +73,15 @@ class PendingUpdate:
                 norms = framework.norms([each.array for each in gradients], order).tolist()
                 for gradient, norm in zip(gradients, norms, strict=True):
                     found[gradient.name] = true = norm / gradient.scale if gradient.scale else math.nan
-                    if not self._is_final and (revision := _revision(gradient)):
+                    if not self._is_final and (revision := _revision(framework, gradient)):
                         self._measured[gradient.name, order] = weakref.ref(gradient.array), revision, true
             self._norms[order] = found
         return self._norms[order]
 
-    def _recall(self, gradient: Gradient, order: float) -> float | None:
+    def _recall(self, framework: Framework, gradient: Gradient, order: float) -> float | None:
         if known := self._measured.pop((gradient.name, order), None):
             array, revision, norm = known
-            return norm if array() is gradient.array and revision == _revision(gradient) else None
+            return norm if array() is gradient.array and revision == _revision(framework, gradient) else None
         return None
 
     @cached_property
@@ -98,7 +98,7 @@ class PendingUpdate:
         return [Gradient(dotted(array.path[1:] or array.path), array.value, scale) for array in arrays]
 
 
-def _revision(gradient: Gradient) -> tuple[int, float] | None:
+def _revision(framework: Framework, gradient: Gradient) -> tuple[int, float] | None:
     """Changes when the gradient is clipped, unscaled or added to. None for an array that does not count its writes."""
-    version = getattr(gradient.array, "_version", None)
-    return None if version is None else (version, gradient.scale)
+    writes = framework.write_count(gradient.array)
+    return None if writes is None else (writes, gradient.scale)

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.extend
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from pillion.errors import warn
 from pillion.frameworks.base import dotted
@@ -31,6 +30,8 @@ with jax.core.eval_context():
 def reaching_compiled_code(key: Hashable) -> contextlib.AbstractContextManager[Any]:
     """`jit` traces again under each key, so a function has callbacks only in the versions that capture."""
     if _CACHE_KEY is None:  # before JAX 0.8, a label on the operations has that effect
+        from jax.experimental.xla_metadata import set_xla_metadata
+
         return set_xla_metadata(pillion_capture=_NUMBERS.setdefault(key, len(_NUMBERS)))
     return _CACHE_KEY(key)
 

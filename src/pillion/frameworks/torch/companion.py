@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from pillion.frameworks.base import Companion, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import distributed, gradients, holding, loader, modules, optimizers
+from pillion.frameworks.torch import distributed, gradients, holding, internals, loader, modules
 from pillion.store.dtypes import Bytes
 
 
@@ -42,9 +42,9 @@ class TorchCompanion(Companion):
         }
         self._names = {}
         for optimizer in {id(each): each for each in self.optimizers.values()}.values():
-            if hasattr(optimizer, "_optimizer_step_post_hooks"):  # a wrapper may never have called Optimizer.__init__
-                self._hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update)))
-                self._hooks.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after_update)))
+            before, after = map(torch.compiler.disable, (self._before_update, self._after_update))
+            with contextlib.suppress(AttributeError):  # a wrapper may never have called Optimizer.__init__
+                self._hooks += [optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)]
         for value in named.values():
             self._loaders.driver(value)
 
@@ -96,7 +96,7 @@ class TorchCompanion(Companion):
                 if not judged or any(
                     id(each) in judged for group in optimizer.param_groups for each in group["params"]
                 ):
-                    optimizers.record_overflow(self._scaler_of(optimizer), optimizer)
+                    internals.record_overflow(self._scaler_of(optimizer), optimizer)
                     self._skipped.append(optimizer)
 
     def expect_worker_deaths(self) -> None:
@@ -168,14 +168,14 @@ class TorchCompanion(Companion):
         scales: dict[int, float] = {}
         for optimizer in self.optimizers.values() if self._scalers else ():
             scaler = self._scaler_of(optimizer)
-            scale = scaler.get_scale() if optimizers.stage_of(scaler, optimizer) in (None, "READY") else 1.0
+            scale = scaler.get_scale() if internals.scaler_stage(scaler, optimizer) in (None, "READY") else 1.0
             scales.update((id(each), scale) for group in optimizer.param_groups for each in group["params"])
         return scales
 
     def end_step(self) -> None:
         """Where the script skipped `update()` too, the scale would never fall and the next step not be unscaled."""
         for optimizer in self._skipped:
-            if optimizers.stage_of(scaler := self._scaler_of(optimizer), optimizer):
+            if internals.scaler_stage(scaler := self._scaler_of(optimizer), optimizer):
                 scaler.update()
         self._skipped.clear()
 

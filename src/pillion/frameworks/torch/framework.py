@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pillion.frameworks.base import MISSING, ArraySpec, Companion, Framework, Pending, SavedArray, Shard, Slot, spread
-from pillion.frameworks.torch import cuda, distributed, norms, tensors
+from pillion.frameworks.torch import cuda, distributed, internals, norms, tensors
 from pillion.frameworks.torch.companion import TorchCompanion
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
@@ -48,6 +48,9 @@ class Torch(Framework):
 
     def address(self, array: Any, spec: ArraySpec) -> int:
         return tensors.address(array, spec)
+
+    def write_count(self, array: Any) -> int | None:
+        return internals.write_count(array)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return tensors.to_numpy(array)

@@ -46,11 +46,27 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
     It is None too if anything else has a view of the tensor, since NumPy and DLPack write without asking torch.
     """
     try:
-        storage = tensor.untyped_storage()  # the second user
-        users = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
-        return torch._lazy_clone(tensor) if users == (1, 2) else None
+        return torch._lazy_clone(tensor) if _users(tensor) == _users_when_alone() else None
     except (AttributeError, RuntimeError):  # shared and mapped memory do not allow it
         return None
+
+
+def _users(tensor: Any) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def _users_when_alone() -> tuple[int, int] | None:
+    """Found by trial, since a release may count otherwise. None if a view does not show in the counts."""
+    tensor = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    alone = _users(tensor)
+    for view_of in (torch.Tensor.numpy, torch.Tensor.detach, torch.Tensor.__dlpack__):
+        view = view_of(tensor)
+        if _users(tensor) == alone:
+            return None
+        del view
+    return alone
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -87,9 +103,9 @@ def pytree() -> Any:
 def outside_transforms(value: Any) -> Iterator[Any]:
     """Under `torch.func`, a tensor wraps the one that has the values: those of the whole batch, for `vmap`.
 
-    A wrapper that slips through has no memory, so reading it raises.
+    In doubt, a transform is active.
     """
-    if not getattr(torch._C, "_are_functorch_transforms_active", bool)():
+    if not getattr(torch._C, "_are_functorch_transforms_active", lambda: True)():
         yield value
         return
     with needed_to(torch, "capture inside a torch.func transform"):

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from pillion.errors import listing
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.stateful import StatefulAdapter
-from pillion.frameworks.torch import distributed
+from pillion.frameworks.torch import distributed, internals
 
 _UNNAMED = "#"
 
@@ -146,11 +146,10 @@ class OptimizerAdapter(Adapter):
 
 
 def _has_own_format(optimizer: Optimizer) -> bool:
-    hooks = ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
     return (
         type(optimizer).state_dict is not Optimizer.state_dict
         or type(optimizer).load_state_dict is not Optimizer.load_state_dict
-        or any(getattr(optimizer, f"_optimizer_{name}_hooks", None) for name in hooks)
+        or internals.has_state_hooks(optimizer)
     )
 
 
@@ -213,9 +212,10 @@ class SchedulerAdapter(StatefulAdapter):
 
 def _scheduler_settings(state: dict[str, Any]) -> dict[str, Any]:
     found = {key: value for key, value in state.items() if not key.startswith("_") and key != "last_epoch"}
-    for index, inner in enumerate(state.get("_schedulers", ())):
+    schedules, milestones = internals.inner_schedules(state)
+    for index, inner in enumerate(schedules):
         found.update({f"{index}.{key}": value for key, value in _scheduler_settings(inner).items()})
-    return found | ({"milestones": state["_milestones"]} if "_milestones" in state else {})
+    return found | ({} if milestones is None else {"milestones": milestones})
 
 
 class ScalerAdapter(StatefulAdapter):
@@ -230,23 +230,7 @@ class ScalerAdapter(StatefulAdapter):
         load = super().plan(saved, live, planner)
 
         def restore() -> Any:
-            forget_stages(live)
+            internals.forget_scaler_stages(live)
             return load()
 
         return restore
-
-
-def stage_of(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> str | None:
-    """READY, UNSCALED or STEPPED, once the scaler has looked at the optimizer since its last update."""
-    record = scaler._per_optimizer_states.get(id(optimizer))
-    return record["stage"].name if record and record["found_inf_per_device"] else None
-
-
-def forget_stages(scaler: torch.amp.GradScaler) -> None:
-    getattr(scaler, "_per_optimizer_states", {}).clear()
-
-
-def record_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-    """Let `scaler.update()` work without a step, and leave the script free to call `unscale_` itself."""
-    if scaler._scale is not None and stage_of(scaler, optimizer) is None:
-        scaler._check_inf_per_device(optimizer)
