@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Byte code is written at the first import, since compiling every installed file takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test pytest chaos lint format bench
+.PHONY: help demo test pytest chaos lint format surface bench
 
 help: ## List these commands
 	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
@@ -29,6 +29,9 @@ lint: .venv/.dev ## Run ruff, mypy and import-linter
 format: .venv/.dev ## Format the code and sort its imports
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+surface: .venv/.dev ## Rewrite the listing of the public surface, after adding to it
+	$(BIN)/python tools/surface.py > tests/public_surface.txt
 
 bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the table in docs/performance.md
 	.venv-peers/bin/python benchmarks/suite.py

@@ -23,6 +23,8 @@ _SHOWN = 40
 
 @dataclass(frozen=True, repr=False)
 class Summary:
+    """What `summary` returns. It prints as a table."""
+
     total: int
     """Elements of all parameters. Tied ones count once."""
     trainable: int

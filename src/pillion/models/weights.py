@@ -25,6 +25,8 @@ _EXTRA_STATE = "_extra_state"
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
+    """What `load_weights` returns."""
+
     missing: list[str]
     """In the target and not in the source."""
     unexpected: list[str]

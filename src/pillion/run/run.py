@@ -68,6 +68,7 @@ class Run:
         return self
 
     def close(self) -> None:
+        """End what `start` began."""
         self._keeper.close(sys.exception())
 
     def __enter__(self) -> Self:
@@ -81,10 +82,12 @@ class Run:
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._keeper.options.folder.path
 
     @property
     def id(self) -> str:
+        """It stays the same through resumes and moves. A fork gets its own."""
         return self._keeper.last().session.attempt.id
 
     @property
@@ -104,10 +107,12 @@ class Run:
 
     @property
     def resumed(self) -> bool:
+        """Whether this start found a checkpoint."""
         return self._keeper.last().session.resumed
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0, or the only process."""
         return self._keeper.last().session.group.rank == 0
 
     def track(self, /, **things: Any) -> Any:
