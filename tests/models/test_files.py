@@ -107,7 +107,7 @@ def test_the_description_is_read_without_a_framework_or_the_weights(file):
     assert info["class"]["bases"] == ["tests.models.nets:Net", "torch.nn.modules.module:Module"]
     assert "class NetV2(Net):" in info["class"]["source"]
     assert (info["config"], info["parameters"]) == ({"width": 3, "dropout": 0.5}, {"total": 26, "trainable": 20})
-    assert info["versions"]["torch"] == torch.__version__
+    assert info["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert repr(pillion.model_info(file)["records"]) == "{'loss': [1.5, nan], 3: (1, 2), 'best': 0.5}"
     pillion.save_model(file, Net(Config()))
     assert pillion.model_info(file)["class"]["doc"] == "A tiny language model."

@@ -50,7 +50,7 @@ class Exporter:
             return self._onnx(program, path) if format == "onnx" else self._pt2(program, path)
 
     def _pt2(self, program: Any, path: Path) -> Callable[[int], Outputs]:
-        program.example_inputs = None  # they would be pickled, and they are the user's data
+        internals.drop_example(program)  # it would be pickled, and it is the user's data
         with path.open("wb") as file:
             torch.export.save(program, file)
         with path.open("rb") as file:

@@ -191,6 +191,16 @@ def ignored_keys(module: nn.Module) -> Sequence[str]:
     return getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
 
 
+def drop_example(program: Any) -> None:
+    """Takes the example inputs out of an exported program. In older releases, the public setter refuses None."""
+    try:
+        program.example_inputs = None
+    except ValueError:
+        with needed_to(torch, "export a model without its example"):
+            del program._example_inputs  # raises if it has another name
+        program._example_inputs = None
+
+
 # Optimizers, schedulers and the loss scaler
 
 _STATE_HOOKS = frozenset(
