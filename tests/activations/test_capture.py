@@ -1,5 +1,4 @@
 import collections
-import json
 import os
 import resource
 import signal
@@ -10,10 +9,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-import xxhash
 from torch import nn
 
 import pillion
+from pillion.store.seal import sealed
 from tests.arrays import awkward
 from tests.harness import flip_byte, folder_state, frozen, in_child
 
@@ -205,7 +204,12 @@ def test_a_kill_loses_nothing_and_a_torn_record_is_left_out(tmp_path):
     data = (tmp_path / "0002.capture").read_bytes()
     for cut in (3, 30):
         (tmp_path / "0002.capture").write_bytes(data[:-cut])
-        assert lists(tmp_path) == {"x": [1, 2]}
+        with pytest.warns(pillion.PillionWarning, match="0002.capture is cut short"):
+            assert lists(tmp_path) == {"x": [1, 2]}
+    (tmp_path / "0002.capture").unlink()
+    with (tmp_path / "0001.capture").open("ab") as file:  # its writer was killed, so a torn end is to be expected
+        file.write(b'{"checksum":"')
+    assert lists(tmp_path) == {"x": [1]}
 
 
 def _on_a_full_disk(path):
@@ -234,8 +238,7 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     flip_byte(file, 90)
     with pytest.raises(pillion.PillionError, match=r"0001\.capture is damaged"):
         pillion.open_captures(tmp_path)
-    header = json.dumps({"format": 2}).encode()
-    file.write_bytes(xxhash.xxh3_64_hexdigest(header).encode() + b" " + header + b"\n")
+    file.write_bytes(sealed(b'{"format":2}\n'))
     with pytest.raises(pillion.PillionError, match="Upgrade"):
         pillion.open_captures(tmp_path)
     with pytest.raises(pillion.PillionError, match="holds no captures"):

@@ -78,18 +78,19 @@ def test_no_damage_to_the_index_changes_an_answer(path, resumed):
         assert pairs(pillion.open(path), "loss") == LOSSES
 
 
-def test_an_index_that_is_ahead_of_the_journal_adds_nothing_to_it(path, resumed):
+def test_an_index_that_is_ahead_of_the_journal_tells_of_the_cut_and_adds_nothing(path, resumed):
     data = resumed[1].read_bytes()
     resumed[1].write_bytes(data[: data.index(b"7.125")])
     run = pillion.open(path)
-    assert (pairs(run, "loss"), run.status, run.step) == (LOSSES[:6], "killed", 6)
+    with pytest.warns(pillion.PillionWarning, match="0002/events.jsonl is cut short"):
+        assert (pairs(run, "loss"), run.status, run.step) == (LOSSES[:6], "killed", 6)
 
 
 def test_a_flipped_digit_does_not_reach_a_metric_and_events_warn_of_it(path, resumed):
     replace_bytes(resumed[0], b"1.125", b"1.925")
     assert pairs(pillion.open(path), "loss") == LOSSES
-    with pytest.warns(pillion.PillionWarning, match="0001/events.jsonl is damaged between bytes 0 and"):
-        list(pillion.open(path).events())
+    with pytest.warns(pillion.PillionWarning, match="0001/events.jsonl has a damaged line at byte"):
+        assert "1.925" not in repr(list(pillion.open(path).events()))
 
 
 @pytest.mark.parametrize("read", [lambda run: run.metric("loss"), lambda run: list(run.events())])

@@ -3,21 +3,22 @@
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from pillion.activations.recorder import FILE_NAME, FORMAT, STEP_FOLDER
-from pillion.errors import NotFound, StorageError, UsageError, did_you_mean, listing
+from pillion.errors import NotFound, StorageError, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import registry
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.state import restore
 from pillion.state.decode import decode
-from pillion.store import dtypes, files
+from pillion.store import dtypes, files, seal
 from pillion.store.folder import RunFolder
 
 _MAX_LINE = 100_000_000
@@ -38,12 +39,26 @@ def open_captures(path: str | os.PathLike[str], *, framework: str | None = None)
             "or that of a run with the Capture plugin."
         )
     with files.explained("read", root):
-        records = [record for file in _numbered(root, FILE_NAME) for record in _scan(file)[1]]
+        records = [record for file in _numbered(root, FILE_NAME) for record in _scan(file, warn)[1]]
         for step in _numbered(root, STEP_FOLDER):
-            scanned = [_scan(file) for file in _numbered(step, FILE_NAME)]
+            scanned = [_scan(file, warn) for file in _numbered(step, FILE_NAME)]
             newest = max((attempt for attempt, _ in scanned), default=0)  # a resume computes some steps again
             records += [record for attempt, found in scanned if attempt == newest for record in found]
     return Captures(root, records, framework)
+
+
+def damage(root: Path) -> Iterator[str]:
+    """A sentence for each capture file that is not as it was written."""
+    with files.explained("read", root):
+        folders = [root, *_numbered(root, STEP_FOLDER)] if root.is_dir() else []
+        for file in (file for folder in folders for file in _numbered(folder, FILE_NAME)):
+            found: list[str] = []
+            try:
+                for record in _scan(file, found.append)[1]:
+                    record.verify()
+            except StorageError as error:
+                found.append(str(error))
+            yield from found
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +76,10 @@ class _Record:
             return SavedArray(spec, maker, key, functools.partial(self._read_into, offset, checksum))
 
         return restore.build(decode(self.structure, array), framework)
+
+    def verify(self) -> None:
+        for spec, _, offset, checksum in self.arrays.values():
+            self._read_into(offset, checksum, np.empty(spec.nbytes, np.uint8))
 
     def _read_into(self, offset: int, checksum: str, out: NDArray[Any], region: None = None) -> None:
         """Always whole: a capture is never read into a sharded array."""
@@ -155,18 +174,19 @@ def _numbered(folder: Path, pattern: Any) -> list[Path]:
     return [folder / name for _, name in sorted(found)]
 
 
-def _scan(path: Path) -> tuple[int, list[_Record]]:
+def _scan(path: Path, on_loss: Callable[[str], None]) -> tuple[int, list[_Record]]:
     """The attempt that wrote a file, and its records. One that a kill or a full disk cut short is left out."""
     records = []
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
         try:
             if (header := _parse(file.readline(_MAX_LINE))) is None:
+                on_loss(f"{path} was cut short before its first value. Capture it again, or delete it.")
                 return 0, []
             if header["format"] > FORMAT:
                 raise StorageError(
                     f"{path} has format {header['format']}, and this pillion reads up to format {FORMAT}. Upgrade it."
                 )
+            size, end = os.fstat(file.fileno()).st_size, file.tell()
             while entry := _parse(file.readline(_MAX_LINE)):
                 offset, arrays = file.tell(), {}
                 for key, array in entry["arrays"].items():
@@ -175,8 +195,10 @@ def _scan(path: Path) -> tuple[int, list[_Record]]:
                     offset += spec.nbytes
                 if offset > size:
                     break
-                file.seek(offset)
+                end = file.seek(offset)
                 records.append(_Record(str(entry["name"]), header.get("step"), path, entry["structure"], arrays))
+            if header["size"] not in (None, end):
+                on_loss(f"{path} is cut short or damaged from byte {end} on. The values after that are left out.")
             return int(header.get("attempt", 0)), records
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise StorageError(f"{path} is damaged, or is not a capture file. Delete it to read the others.") from None
@@ -185,10 +207,9 @@ def _scan(path: Path) -> tuple[int, list[_Record]]:
 def _parse(line: bytes) -> Any:
     if not line.endswith(b"\n"):
         return None
-    checksum, _, text = line[:-1].partition(b" ")
-    if xxhash.xxh3_64_hexdigest(text).encode() != checksum:
+    if not seal.holds(line):
         raise ValueError("wrong checksum")
-    return json.loads(text)
+    return json.loads(line)
 
 
 def _spec(array: dict[str, Any]) -> ArraySpec:

@@ -16,7 +16,7 @@ import xxhash
 from pillion.errors import UsageError
 from pillion.state import survey
 from pillion.state.encode import Part
-from pillion.store import files
+from pillion.store import files, seal
 
 FORMAT = 1
 FILE_NAME = re.compile(r"([0-9]{4,12})\.capture")
@@ -24,6 +24,7 @@ STEP_FOLDER = re.compile(r"step-([0-9]{8,18})")
 
 _KEPT_TRAITS = ("key_impl", "scalar")  # not where the array lay: a reader wants it on the host
 _MAX_REMEMBERED = 100_000
+_SIZE_WIDTH = 20
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -64,7 +65,8 @@ class Recorder:
         self._failure: OSError | None = None
         with files.explained("write captures to", folder):
             self.path, self._file = _claim(folder)
-        self._append([_line({"pillion": "capture", "format": FORMAT, **header})])
+        self._header = {"pillion": "capture", "format": FORMAT, **header}
+        self._append([self._first_line(None)])
 
     def wants(self, name: str) -> bool:
         if (wanted := self.asked.get(name)) is None:
@@ -90,9 +92,16 @@ class Recorder:
     def close(self) -> None:
         """A failed write is raised here, since it may have happened inside a compiled function."""
         with self._lock, files.explained("write captures to", self.path):
-            self._file.close()
+            if not self._file.closed:
+                with self._file as file:
+                    if not self._failure:
+                        os.pwrite(file.fileno(), self._first_line(file.tell()), 0)
             if self._failure:
                 raise self._failure
+
+    def _first_line(self, size: int | None) -> bytes:
+        """The size tells a file that was cut short from one whose writer was killed. Spaces keep room for it."""
+        return _line({**self._header, "size": size}, " " * (_SIZE_WIDTH - len(json.dumps(size))))
 
     def _append(self, blocks: list[Any]) -> None:
         with self._lock:
@@ -105,9 +114,8 @@ class Recorder:
                 self._failure = error
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    text = json.dumps(record).encode()
-    return b"%s %s\n" % (xxhash.xxh3_64_hexdigest(text).encode(), text)
+def _line(record: dict[str, Any], padding: str = "") -> bytes:
+    return seal.sealed(f"{json.dumps(record)}{padding}\n".encode())
 
 
 def _claim(folder: Path) -> tuple[Path, BinaryIO]:

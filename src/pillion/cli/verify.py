@@ -9,23 +9,26 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from pillion.activations import reader as captures
 from pillion.cli import output
 from pillion.console import plural
+from pillion.errors import CorruptCheckpoint, StorageError
 from pillion.history import find
 from pillion.history.verify import Verdict, verify, verify_checkpoint
+from pillion.models import format
 from pillion.store import manifest
+from pillion.store.folder import RunFolder
 
 
 def command(
-    paths: Annotated[list[str], typer.Argument(help="Runs, folders of runs, globs or single checkpoints.")],
+    paths: Annotated[list[str], typer.Argument(help="Runs, folders of runs, globs, checkpoints or model files.")],
     as_json: output.AsJson = False,
 ) -> None:
-    """Check the checksums of checkpoints and journals. Changes nothing; exits with 1 if something is damaged."""
-    single = [path for path in paths if os.path.isfile(os.path.join(path, manifest.NAME))]
-    verdicts = [verify(folder) for folder in find.runs(path for path in paths if path not in single)]
-    for path in single:
-        verdicts.append(Verdict(path))
-        verify_checkpoint(Path(path), verdicts[-1], in_run=False)
+    """Check every checksum. Changes nothing; exits with 1 if something is damaged."""
+    checkpoints = [path for path in paths if os.path.isfile(os.path.join(path, manifest.NAME))]
+    models = [path for path in paths if path.endswith(".safetensors") and os.path.isfile(path)]
+    runs = find.runs(path for path in paths if path not in (*checkpoints, *models))
+    verdicts = [*map(_run, runs), *map(_checkpoint, checkpoints), *map(_model, models)]
     if as_json:
         output.show_json([{"ok": not each.problems, **dataclasses.asdict(each)} for each in verdicts])
     else:
@@ -34,9 +37,30 @@ def command(
         raise typer.Exit(output.FAILED)
 
 
+def _run(folder: RunFolder) -> Verdict:
+    verdict = verify(folder)
+    verdict.problems += captures.damage(folder.path / "captures")
+    return verdict
+
+
+def _checkpoint(path: str) -> Verdict:
+    verify_checkpoint(Path(path), verdict := Verdict(path))
+    return verdict
+
+
+def _model(path: str) -> Verdict:
+    try:
+        with format.opened(Path(path)) as file:
+            file.stored()
+    except (CorruptCheckpoint, StorageError) as error:
+        return Verdict(path, problems=[str(error)])
+    unchecked = f"{path} has no checksum of its own. If it is part of a checkpoint, give that folder."
+    return Verdict(path, problems=[] if file.description else [unchecked])
+
+
 def _lines(verdict: Verdict) -> Iterator[Text]:
     result = output.cell(plural(len(verdict.problems), "problem"), "red") if verdict.problems else Text("ok", "green")
-    checked = f"{plural(verdict.checkpoints, 'checkpoint')}, {plural(verdict.journals, 'journal')}"
-    rest = f"; {plural(verdict.unchecked, 'byte')} of journal without a checksum" if verdict.unchecked else ""
-    yield Text.assemble(output.cell(verdict.path, "bold"), "  ", result, (f"  ({checked}{rest})", "dim"))
+    checked = f"  ({plural(verdict.checkpoints, 'checkpoint')}, {plural(verdict.journals, 'journal')})"
+    counted = verdict.checkpoints or verdict.journals
+    yield Text.assemble(output.cell(verdict.path, "bold"), "  ", result, (checked if counted else "", "dim"))
     yield from (output.cell(f"  {problem}") for problem in verdict.problems)

@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar
 
 from pillion.errors import warn
 from pillion.events import Event
-from pillion.store import files, index, lineage
+from pillion.store import files, index, lineage, seal
 from pillion.store.index import OFFSET, STEP, TIME, VALUES, Block, Group
 
 E = TypeVar("E", bound=Event)
@@ -62,10 +62,8 @@ class Columns:
         with files.explained("read", self.path), self.path.open("rb") as file:
             for offset in offsets:
                 file.seek(int(offset))
-                if isinstance(event := lineage.parse(file.readline()), kind):
+                if isinstance(event := lineage.parse_or_warn(file.readline(), self.path, int(offset)), kind):
                     yield event
-                else:
-                    warn_of_line(self.path, int(offset))
 
     def time_at(self, step: int, types: tuple[str, ...]) -> float | None:
         """When an event of these types first had this step or a later one."""
@@ -113,7 +111,7 @@ class Columns:
     def _mend(self, block: Block) -> None:
         """In memory: readers never write to a run."""
         for change in changed(self.path, [block]):
-            warn(f"{change} Its index is damaged there too, so the metrics of that stretch may be wrong.")
+            warn(f"{change} Its index is damaged there too, so some metrics of that stretch are lost.")
         builder = index.Builder(block.start, block.start)
         for line in lineage.lines(self.path, block.start, block.end):
             builder.add(line, lineage.parse(line))
@@ -137,12 +135,20 @@ def joined(stretches: Iterable[Rows]) -> Rows:
     return [first, second]
 
 
-def changes(journal: Path, end: int | None = None) -> Iterator[str]:
-    return changed(journal, [block for block in _indexed(journal) if end is None or block.start < end])
+def damage(journal: Path, end: int | None = None) -> Iterator[str]:
+    """A sentence for each stretch or line that is not as it was written. The index speeds this up where it reaches."""
+    blocks = [block for block in _indexed(journal) if end is None or block.start < end]
+    yield from changed(journal, blocks)
+    offset = blocks[-1].end if blocks else 0
+    for line in lineage.lines(journal, offset, end):
+        if not seal.holds(line) and lineage.parse(line) is None and not lineage.is_newer(line):
+            yield f"{journal} has a damaged line at byte {offset}."
+        offset += len(line)
 
 
-def warn_of_line(journal: Path, offset: int) -> None:
-    warn(f"{journal} has a damaged line at byte {offset}, which is left out. Restore the file from a copy.")
+def indexed_length(journal: Path) -> int:
+    """The journal has once been this long, and was synced then."""
+    return max((block.end for block in _blocks(journal)), default=0)
 
 
 def changed(journal: Path, blocks: list[Block]) -> Iterator[str]:
@@ -154,14 +160,18 @@ def changed(journal: Path, blocks: list[Block]) -> Iterator[str]:
 
 
 def _indexed(journal: Path) -> list[Block]:
-    """After a power cut, the index can be ahead of the journal."""
+    found = _blocks(journal)
+    with files.explained("read", journal):
+        size = os.path.getsize(journal)
+    return [block for block in found if block.end <= size]
+
+
+def _blocks(journal: Path) -> list[Block]:
     found = []
     with _open_index(journal) as file, contextlib.suppress(index.Damaged, OSError):
         for block in index.blocks(file) if file else ():
             found.append(block)
-    with files.explained("read", journal):
-        size = os.path.getsize(journal)
-    return [block for block in found if block.end <= size]
+    return found
 
 
 def _open_index(journal: Path) -> contextlib.AbstractContextManager[BinaryIO | None]:
@@ -174,9 +184,6 @@ def _open_index(journal: Path) -> contextlib.AbstractContextManager[BinaryIO | N
 def _parsed(journal: Path, start: int, end: int | None) -> Iterator[Block]:
     builder = index.Builder(start, start)
     for line in lineage.lines(journal, start, end):
-        event = lineage.parse(line)
-        if event is None and not lineage.is_newer(line):
-            warn_of_line(journal, builder.end)
-        if builder.add(line, event):
+        if builder.add(line, lineage.parse_or_warn(line, journal, builder.end)):
             yield builder.finish()
     yield builder.finish()

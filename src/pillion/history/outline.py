@@ -1,16 +1,18 @@
 """A run as its journals have it at one moment. Needs no NumPy and reads no checkpoint, so that `ls` stays quick."""
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pillion.errors import warn
 from pillion.events import End, Epoch, Event, Metrics, Position, Saved, Start, Stats, Status
-from pillion.history.columns import Columns, E, Rows, joined
+from pillion.history.columns import Columns, E, Rows, indexed_length, joined
 from pillion.store import lineage, lock
 from pillion.store.folder import RunFolder
+
+_WAY_OUT = "Restore the file from a copy."
 
 
 class Outline:
@@ -21,6 +23,7 @@ class Outline:
         self.segments = lineage.segments(folder)
         self._held = self._held or lock.is_held(folder.path)  # and after it, for one that starts in between
         self._columns: dict[int, Columns] = {}
+        self._warned: set[str] = set()
 
     @functools.cached_property
     def last_event(self) -> Event | None:
@@ -28,35 +31,44 @@ class Outline:
 
     @property
     def status(self) -> Status:
+        self._warn_of(self._gaps_at_the_end())
         if isinstance(self.last_event, End):
             return self.last_event.status
         return "running" if self._held else "killed"
 
     @functools.cached_property
     def step(self) -> int:
+        self._warn_of(self._gaps_at_the_end())
         return last_step(lineage.read_backwards(self.segments[-1].path)) if self.segments else 0
 
     @property
     def config(self) -> dict[str, Any]:
+        self._warn_of(self._gaps_at_the_end())
         config: dict[str, Any] = self.segments[-1].start.config if self.segments else self.record["config"]
         return config
 
     def gaps(self) -> Iterator[str]:
         """A sentence for each part of the history that is lost."""
-        folder, way_out = self.folder, "Restore the file from a copy."
+        folder = self.folder
         if self.segments and (parent := self.segments[0].start.parent):
             first = self.segments[0].start
             yield (
                 f"The history of {folder.path} lacks all before step {first.step}: the journal of attempt "
-                f"{parent.get('attempt')} is missing, or its first line is damaged. {way_out}"
+                f"{parent.get('attempt')} is missing, or its first line is damaged. {_WAY_OUT}"
             )
-        for segment in self.segments:
-            if segment.end is not None and os.path.getsize(segment.path) < segment.end:
-                yield f"{segment.path} is cut short: a later attempt goes on from byte {segment.end}. {way_out}"
+        for segment in self.segments[:-1]:
+            yield from _cut(segment.path, segment.end or 0)
+        yield from self._gaps_at_the_end()
+
+    def _gaps_at_the_end(self) -> Iterator[str]:
+        """Those that change the status, the step or the config."""
+        folder = self.folder
+        if self.segments and not isinstance(self.last_event, End):
+            yield from _cut(self.segments[-1].path, indexed_length(self.segments[-1].path))
         newest = self.segments[-1].start.attempt if self.segments else 0
         for attempt in (each for each in folder.attempts() if each > newest):
             if next(lineage.lines(folder.journal(attempt)), None) and not lineage.start_of(folder, attempt):
-                yield f"The first line of {folder.journal(attempt)} is damaged, so that attempt is left out. {way_out}"
+                yield f"The first line of {folder.journal(attempt)} is damaged, so that attempt is left out. {_WAY_OUT}"
 
     def columns(self, attempt: int) -> Columns:
         if attempt not in self._columns:
@@ -98,9 +110,19 @@ class Outline:
 
     @functools.cached_property
     def _history(self) -> list[tuple[Columns, int | None]]:
-        for gap in self.gaps():
-            warn(gap)
+        self._warn_of(self.gaps())
         return [(self.columns(segment.start.attempt), segment.end) for segment in self.segments]
+
+    def _warn_of(self, gaps: Iterator[str]) -> None:
+        for gap in gaps:
+            if gap not in self._warned:
+                self._warned.add(gap)
+                warn(gap)
+
+
+def _cut(journal: Path, length: int) -> Iterator[str]:
+    if not lineage.reaches(journal, length):
+        yield f"{journal} is cut short: it had whole lines up to byte {length}. {_WAY_OUT}"
 
 
 def last_step(backwards: Iterator[Event]) -> int:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from pillion.errors import NotFound, PillionError, UsageError, did_you_mean, listing, warn
 from pillion.events import Event, Status
 from pillion.frameworks import registry
-from pillion.history import columns
 from pillion.history.checkpoints import readable
 from pillion.history.outline import Outline
 from pillion.state import restore
@@ -89,9 +88,7 @@ class History:
         for gap in outline.gaps():
             warn(gap)
         for segment in outline.segments:
-            for change in columns.changes(segment.path, segment.end):
-                warn(f"{change} The events there may be wrong.")
-            tail = lineage.Tail(segment.path, on_damage=columns.warn_of_line)
+            tail = lineage.Tail(segment.path)
             while follow and segment.end is None and self._is_running(segment.start.attempt):
                 yield from tail.new_events()
                 time.sleep(_POLL_EVERY)

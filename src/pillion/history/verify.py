@@ -1,6 +1,6 @@
 """Checks every byte of a run that has a checksum, and that its parts fit together. Moves and writes nothing."""
 
-import os
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +21,6 @@ class Verdict:
     path: str
     checkpoints: int = 0
     journals: int = 0
-    unchecked: int = 0
-    """Bytes of journal that parse, but have no checksum: the last moments of a live or a killed attempt."""
     problems: list[str] = field(default_factory=list)
 
 
@@ -32,72 +30,100 @@ def verify(folder: RunFolder) -> Verdict:
         outline = Outline(folder)
         verdict.problems += outline.gaps()
         for journal in map(folder.journal, folder.attempts()):
-            if journal.exists():
-                verdict.journals += 1
-                verdict.problems += _journal(journal, verdict)
-            elif index.path_of(journal).exists():
-                verdict.problems.append(f"{journal} is missing.")
-        # The rest reads the journals, and would only say again what is wrong with them.
+            verdict.journals += journal.exists()
+            verdict.problems += _journal(journal)
+        # This reads the journals, and would only say again what is wrong with them.
         verdict.problems += () if verdict.problems else _named_files(outline)
+        for attempt in map(folder.attempt, folder.attempts()):
+            verdict.problems += _environment(attempt)
+        verdict.problems += _named_by_content(folder)
     except StorageError as error:
         verdict.problems.append(str(error))
     for path in checkpoint_paths(folder.checkpoints):
-        verify_checkpoint(path, verdict, in_run=True)
+        verify_checkpoint(path, verdict, folder)
     return verdict
 
 
-def verify_checkpoint(path: Path, verdict: Verdict, *, in_run: bool) -> None:
+def damage_to_history(folder: RunFolder) -> Iterator[str]:
+    """Only what the run builds on: not the steps that a resume has abandoned."""
+    outline = Outline(folder)
+    yield from outline.gaps()
+    for segment in outline.segments:
+        yield from (f"{each} Restore the file from a copy." for each in columns.damage(segment.path, segment.end))
+
+
+def verify_checkpoint(path: Path, verdict: Verdict, run: RunFolder | None = None) -> None:
     try:
         checkpoint = SavedCheckpoint(path)
         checkpoint.verify()
+        verdict.problems += _lacking(run, checkpoint) if run else ()
     except (CorruptCheckpoint, StorageError) as error:
         if not path.exists():  # the live run has just pruned it
             return
         verdict.problems.append(str(error))
-    else:
-        needs = checkpoint.manifest["needs"] if in_run and checkpoint.kind == "resume" else []
-        there = {each.name for each in checkpoint_paths(path.parent)} if needs else set()
-        verdict.problems += (
-            f"{path.parent}/{name} is missing. It ended an earlier phase, and {path.name} needs it."
-            for name in needs
-            if name not in there
-        )
     verdict.checkpoints += 1
 
 
-def _journal(path: Path, verdict: Verdict) -> Iterator[str]:
-    covered = 0
-    if (indexed := index.path_of(path)).exists():
-        with files.explained("read", indexed), indexed.open("rb") as file:
-            blocks, sound = [], True
-            try:
-                for block in index.blocks(file):
-                    blocks.append(block)
-                    sound = sound and block.is_sound(file)
-            except index.Damaged:
-                sound = False
-        if not sound:
-            yield f"{indexed} is damaged. No event is lost, since readers turn to the journal; it can be deleted."
-        size = os.path.getsize(path)
-        if blocks and blocks[-1].end > size:
-            yield f"{path} is cut short: it has {size} bytes, and had {blocks[-1].end}."
-        whole = [block for block in blocks if block.end <= size]
-        yield from columns.changed(path, whole)
-        covered = whole[-1].end if whole else 0
-    damaged, offset = 0, covered
-    for line in lineage.lines(path, covered):
-        if lineage.parse(line) is None and not lineage.is_newer(line) and (damaged := damaged + 1) <= _MOST_LINES:
-            yield f"{path} has a damaged line at byte {offset}."
-        offset += len(line)
-    if damaged > _MOST_LINES:
-        yield f"{path} has {damaged - _MOST_LINES} more damaged lines."
-    verdict.unchecked += offset - covered
+def _lacking(run: RunFolder, checkpoint: SavedCheckpoint) -> Iterator[str]:
+    """What a resume from this checkpoint needs of the run around it."""
+    if checkpoint.kind != "resume":
+        return
+    there = {each.name for each in checkpoint_paths(run.checkpoints)}
+    for name in (name for name in checkpoint.manifest["needs"] if name not in there):
+        yield f"{run.checkpoints}/{name} is missing. It ended an earlier phase, and {checkpoint.name} needs it."
+    journal, end = run.journal(checkpoint.manifest["attempt"]), checkpoint.manifest["journal"]["offset"]
+    if journal.exists() and not lineage.reaches(journal, end):
+        yield f"{journal} is cut short: the history of {checkpoint.name} goes up to byte {end}."
+
+
+def _journal(path: Path) -> Iterator[str]:
+    indexed = index.path_of(path)
+    if not path.exists():
+        yield from [f"{path} is missing."] if indexed.exists() else ()
+        return
+    if indexed.exists() and not _is_sound(indexed):
+        yield f"{indexed} is damaged. No event is lost, since readers turn to the journal; it can be deleted."
+    damage = columns.damage(path)
+    yield from itertools.islice(damage, _MOST_LINES)
+    if more := sum(1 for _ in damage):
+        yield f"{path} is damaged in {more} more places."
+
+
+def _is_sound(indexed: Path) -> bool:
+    with files.explained("read", indexed), indexed.open("rb") as file:
+        try:
+            return all(block.is_sound(file) for block in index.blocks(file))
+        except index.Damaged:
+            return False
+
+
+def _environment(attempt: Path) -> Iterator[str]:
+    """The record, and the copies whose checksums it has."""
+    if not (path := files.inside(attempt, "environment.json")):
+        return
+    record = files.read_json(path) or {}
+    try:
+        expected = {f"code/{name}": checksum for name, checksum in record["code"]["files"].items()}
+        expected["git.diff"] = (record["git"] or {}).get("diff_checksum")
+    except (KeyError, TypeError, AttributeError):
+        yield f"{path} is damaged. No resume needs it."
+        return
+    for name, checksum in expected.items():
+        if checksum and not ((copy := files.inside(attempt, name)) and files.checksum(copy) == checksum):
+            yield f"{attempt}/{name} is missing or damaged. No resume needs it."
+
+
+def _named_by_content(folder: RunFolder) -> Iterator[str]:
+    """Media, and the pieces of journal in a mirror."""
+    for path in sorted([*folder.path.glob("media/[!.]*"), *folder.path.glob("attempts/*/events/[!.]*")]):
+        if files.inside(folder.path, str(path)) and not files.matches_its_name(path):
+            yield f"{path} is damaged: its checksum is wrong."
 
 
 def _named_files(outline: Outline) -> Iterator[str]:
     folder = outline.folder
     for event in outline.events(Media):
-        if "path" in event.data and not media.file_of(folder.path, event):
+        if "path" in event.data and not media.place_of(folder.path, event):
             yield (
                 f"{folder.path} lacks {event.data['path']!r} under media/, which was logged as {event.name!r} at "
                 f"step {event.step}."

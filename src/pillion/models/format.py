@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pillion.errors import CorruptCheckpoint, NotFound, StorageError, UsageError
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.models.stored import Stored, by_key, reader_of
-from pillion.store import dtypes, files, tensorfile
+from pillion.store import dtypes, files, seal, tensorfile
 
 FORMAT = 1
 
@@ -46,7 +46,9 @@ def write(path: Path, stored: Stored, description: dict[str, Any]) -> None:
         traits = {name: value for name, value in spec.traits.items() if name not in _PLACEMENT}
         arrays[key] = [tensor.key, spec.dtype, spec.shape, array.framework, traits]
     whole = {"format": FORMAT, **description, "structure": stored.structure, "arrays": arrays}
-    metadata = {_CHECKSUM: _BLANK, _DESCRIPTION: json.dumps(whole, allow_nan=False, separators=(",", ":"))}
+    # With a seal of its own, since `model_info` reads no more of the file.
+    text = seal.sealed(json.dumps(whole, allow_nan=False, separators=(",", ":")).encode()).decode()
+    metadata = {_CHECKSUM: _BLANK, _DESCRIPTION: text}
     if any(array.framework == "torch" for array in stored.arrays.values()):
         metadata["format"] = "pt"  # transformers insists on it
     if len(json.dumps(metadata)) + sum(len(key) + 100 for key in arrays) > tensorfile.MAX_HEADER:
@@ -79,6 +81,8 @@ class WeightsFile:
             if _DESCRIPTION in metadata or _CHECKSUM in metadata:
                 self.description = json.loads(metadata[_DESCRIPTION])
                 self._refuse_newer(self.description["format"])
+                if seal.holds(metadata[_DESCRIPTION].encode()) is False:
+                    raise self._wrong_checksum()
         with self.path.open("rb") as raw:
             needed = 8 + int.from_bytes(raw.read(8), "little") + sum(spec.nbytes for spec in self._specs.values())
             size = raw.seek(0, os.SEEK_END)
@@ -129,9 +133,12 @@ class WeightsFile:
             while block := file.read(1 << 20):
                 digest.update(block)
         if digest.hexdigest().encode() != expected:
-            raise CorruptCheckpoint(
-                f"{self.path} is damaged, or another tool has rewritten it: its checksum is wrong. Copy it again."
-            )
+            raise self._wrong_checksum()
+
+    def _wrong_checksum(self) -> CorruptCheckpoint:
+        return CorruptCheckpoint(
+            f"{self.path} is damaged, or another tool has rewritten it: its checksum is wrong. Copy it again."
+        )
 
     def _refuse_newer(self, version: int) -> None:
         if version > FORMAT:

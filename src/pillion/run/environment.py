@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from pillion.frameworks import registry
 from pillion.run.sources import Sources
 from pillion.state import masking
@@ -67,13 +69,14 @@ class Environment:
         if root is None or not (head := _run_git(root, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").split()):
             return None
         diff = _run_git(root, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD")
-        if diff:
-            (self._attempt / "git.diff").write_text(masking.mask_diff(diff[:MAX_DIFF_BYTES]), encoding="utf-8")
+        if kept := masking.mask_diff(diff[:MAX_DIFF_BYTES]).encode():
+            (self._attempt / "git.diff").write_bytes(kept)
         return {
             "commit": head[0],
             "branch": head[-1],
             "remote": masking.mask_text(_run_git(root, "config", "remote.origin.url").strip()) or None,
             "dirty": bool(diff),
+            "diff_checksum": xxhash.xxh3_64_hexdigest(kept) if kept else None,
             "diff_cut_short": len(diff) > MAX_DIFF_BYTES,
         }
 

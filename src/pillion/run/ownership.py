@@ -1,6 +1,7 @@
 """What only rank 0 does to the folder: it holds the lock, checks the config, and writes the journal."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pillion.errors import UsageError
 from pillion.events import Event, Position, Start
+from pillion.history import verify
 from pillion.plugins.base import Sink
 from pillion.run import naming, sinks
 from pillion.run.environment import Environment
@@ -78,6 +80,8 @@ class Ownership:
             self._undo.callback(self._close_journal_quietly)
             self.journal.append(Start(step=step, attempt=number, parent=parent, config=self._options.config, code=code))
             self.journal.flush()
+        for damage in itertools.islice(verify.damage_to_history(folder), 3):
+            warn(f"{damage} Training goes on, since only the record of past steps is hit.")
         return number
 
     def begin(

@@ -6,11 +6,15 @@ import fcntl
 import gc
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from pillion.errors import StorageError
+from pillion.store import seal
 
 FORMAT = 1
 """The version of the run folder and of checkpoints that this pillion writes, and the newest that it reads."""
@@ -59,9 +63,36 @@ def replacing(path: Path) -> Iterator[Path]:
     sync_directory(path.parent)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as temporary:
-        write_durably(temporary, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+        write_durably(temporary, seal.sealed(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n"))
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    with explained("read", path), contextlib.suppress(FileNotFoundError):
+        return seal.opened(path.read_bytes())
+    return None
+
+
+def inside(root: Path, name: str) -> Path | None:
+    """For a name that was read from a file. None unless it leads, links followed, to a regular file below `root`."""
+    path = root / name
+    return path if os.path.isfile(path) and path.resolve().is_relative_to(root.resolve()) else None
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with explained("read", path), path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def matches_its_name(path: Path) -> bool:
+    """The names of media, and of a mirror's pieces of journal, end in the checksum of their content."""
+    named = re.search(r"-([0-9a-f]{16})$", path.stem)
+    return not named or checksum(path) == named[1]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pillion.errors import NotFound, RunLocked, StorageError, UsageError, listing
-from pillion.store import files
+from pillion.store import files, seal
 from pillion.store.lock import HEARTBEAT, LOCK, RunLock
 
 _RECORD = "run.json"
@@ -51,14 +50,15 @@ class RunFolder:
             raise NotFound(f"{self.path} holds no run: {state}. Give the folder that was passed to pillion.Run.")
         with files.explained("read", path):
             data = path.read_bytes()
-        record = None
-        with contextlib.suppress(ValueError, RecursionError):
-            record = json.loads(data)
-        if isinstance(record, dict):
-            files.refuse_newer(record.get("format"), path)
-            expected = {"format": int, "id": str, "config": dict}
-            if all(isinstance(record.get(key), kind) for key, kind in expected.items()):
-                return record
+        record, expected = seal.opened(data), {"format": int, "id": str, "config": dict}
+        files.refuse_newer(record.get("format") if record else seal.claimed_format(data), path)
+        if record and all(isinstance(record.get(key), kind) for key, kind in expected.items()):
+            return record
+        if seal.holds(data) is False:
+            raise StorageError(
+                f"{path} is damaged, or has been edited: its checksum is wrong. Restore it from a copy, or correct it "
+                'and delete its "checksum" member.'
+            )
         raise StorageError(
             f"{path} is damaged, or was not written by pillion. Restore it from a copy, or use another folder."
         )

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic_core
 
 from pillion.events import Event, Metrics
-from pillion.store import files, index, lineage
+from pillion.store import files, index, lineage, seal
 
 FLUSH_EVERY = 0.2
 
@@ -62,6 +62,7 @@ class Journal:
             while self._unwritten:
                 del self._unwritten[: os.write(self._descriptor, self._unwritten)]
             if self._unindexed:
+                files.sync(self._descriptor)  # so that a journal which is shorter than its index has been cut
                 self._write_index()
 
     def sync(self) -> None:
@@ -129,7 +130,7 @@ def _to_json(event: Event, prepare: Callable[[Any], Any] | None = None) -> bytes
     else:
         record.update((name, getattr(event, name)) for name in event.__dataclass_fields__ if name not in record)
     ready = prepare(record) if prepare else record
-    return pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=_fetch) + b"\n"
+    return seal.sealed(pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=_fetch) + b"\n")
 
 
 def _fetch(value: Any) -> float:

@@ -1,16 +1,18 @@
 """Reading journals. Attempts form a tree, and a run's history is the path from the newest back to the root."""
 
 import functools
+import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pydantic_core
 
+from pillion.errors import warn
 from pillion.events import EVENT_TYPES, Event, Metrics, Saved, Start
-from pillion.store import files
+from pillion.store import files, seal
 from pillion.store.folder import RunFolder
 
 _BLOCK = 1 << 16
@@ -56,7 +58,7 @@ def last_saved(folder: RunFolder) -> str | None:
 
 
 def start_of(folder: RunFolder, attempt: int) -> Start | None:
-    first = next(read(folder.journal(attempt)), None)
+    first = parse(next(lines(folder.journal(attempt)), b""))
     return first if isinstance(first, Start) and first.attempt == attempt else None
 
 
@@ -66,7 +68,7 @@ def lines(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]
         if (file := open_if_there(path)) is None:
             return
         with file:
-            position = file.seek(max(start, 0))
+            position = file.seek(min(max(start, 0), os.fstat(file.fileno()).st_size))
             for line in file:
                 position += len(line)
                 if not line.endswith(b"\n") or (end is not None and position > end):
@@ -74,8 +76,13 @@ def lines(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]
                 yield line
 
 
+def reaches(path: Path, end: int) -> bool:
+    """Whether a line ends at this byte offset."""
+    return end <= 0 or next(lines(path, end - 1, end), None) is not None
+
+
 def read(path: Path, start: int = 0, end: int | None = None) -> Iterator[Event]:
-    return filter(None, map(parse, lines(path, start, end)))
+    return Tail(path, start).new_events(end)
 
 
 def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
@@ -88,30 +95,38 @@ def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
             while position > 0:
                 length = min(max(_BLOCK, len(rest)), position)
                 position = file.seek(position - length)
-                block = (file.read(length) + rest).splitlines(keepends=True)
-                rest = block.pop(0) if position else b""
-                yield from filter(None, (parse(line) for line in reversed(block) if line.endswith(b"\n")))
+                block = io.BytesIO(data := file.read(length) + rest).readlines()
+                rest, offset = block.pop(0) if position else b"", position + len(data)
+                for line in reversed(block):
+                    offset -= len(line)
+                    if line.endswith(b"\n") and (event := parse_or_warn(line, path, offset)):
+                        yield event
 
 
 class Tail:
     """Reads a journal as it grows."""
 
-    def __init__(self, path: Path, offset: int = 0, on_damage: Callable[[Path, int], None] | None = None) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
-        self._on_damage = on_damage
 
     def new_events(self, end: int | None = None) -> Iterator[Event]:
         for line in lines(self.path, self.offset, end):
             self.offset += len(line)
-            if event := parse(line):
+            if event := parse_or_warn(line, self.path, self.offset - len(line)):
                 yield event
-            elif self._on_damage and not is_newer(line):
-                self._on_damage(self.path, self.offset - len(line))
+
+
+def parse_or_warn(line: bytes, path: Path, offset: int) -> Event | None:
+    if (event := parse(line)) is None and not is_newer(line):
+        warn(f"{path} has a damaged line at byte {offset}, which is left out. Restore the file from a copy.")
+    return event
 
 
 def parse(line: bytes) -> Event | None:
     """None for a line that is damaged, or whose type only a newer pillion knows."""
+    if seal.holds(line) is False:
+        return None
     try:
         record = pydantic_core.from_json(line)
         kind = EVENT_TYPES[record["type"]]
@@ -132,7 +147,7 @@ def is_newer(line: bytes) -> bool:
         kind = pydantic_core.from_json(line)["type"]
     except (ValueError, TypeError, KeyError):
         return False
-    return isinstance(kind, str) and kind not in EVENT_TYPES
+    return isinstance(kind, str) and kind not in EVENT_TYPES and seal.holds(line) is not False
 
 
 @functools.cache

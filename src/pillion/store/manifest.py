@@ -1,19 +1,18 @@
 """The manifest: what a checkpoint holds, in a form that serves any number of ranks."""
 
 import functools
-import json
 import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired
 
 import pydantic_core
-import xxhash
 from annotated_types import Ge
 from typing_extensions import TypedDict
 
 from pillion.errors import CorruptCheckpoint, StorageError, listing
 from pillion.store import dtypes, files
+from pillion.store.seal import claimed_format, holds, sealed
 
 NAME = "manifest.json"
 HASH = "xxh3_64"
@@ -24,7 +23,6 @@ Kind = Literal["resume", "best", "final", "crash"]
 Layout = Literal["replicated", "sharded", "per_rank"]
 Count = Annotated[int, Ge(0)]
 
-_SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 _FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 
 
@@ -92,9 +90,7 @@ class Manifest(Header):
 
 
 def seal(manifest: Manifest) -> bytes:
-    """JSON whose first member is the checksum of all the bytes after it."""
-    rest = pydantic_core.to_json(manifest, inf_nan_mode="strings")[1:] + b"\n"
-    return b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)
+    return sealed(pydantic_core.to_json(manifest, inf_nan_mode="strings") + b"\n")
 
 
 def read(folder: Path) -> Manifest:
@@ -108,16 +104,14 @@ def read(folder: Path) -> Manifest:
         with files.without_collection():
             manifest = _parse(data)
     except ValueError as error:
-        # A newer format may be sealed or shaped in another way, and must not be taken for damage.
-        _refuse_newer(_leniently(data), path)
+        files.refuse_newer(claimed_format(data), path)
         raise CorruptCheckpoint(f"{path} is damaged: {str(error).splitlines()[0]}.") from None
     _refuse_newer(manifest, path)
     return manifest
 
 
 def _parse(data: bytes) -> Manifest:
-    sealed = _SEAL.match(data)
-    if not sealed or xxhash.xxh3_64_hexdigest(data[sealed.end() :]) != sealed[1].decode():
+    if not holds(data):
         raise ValueError("its checksum is wrong")
     manifest: Manifest = _validator().validate_json(data)
     if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
@@ -149,16 +143,9 @@ def _is_consistent(array: ArrayRecord, known_files: dict[str, FileRecord]) -> bo
     return array["dtype"] in dtypes.KNOWN and bool(array["chunks"]) and elements == copies * math.prod(shape)
 
 
-def _leniently(data: bytes) -> dict[str, Any]:
-    try:
-        return {"format": json.loads(data)["format"]}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return {}
-
-
-def _refuse_newer(manifest: Manifest | dict[str, Any], path: Path) -> None:
-    files.refuse_newer(manifest.get("format"), path)
-    if unknown := sorted({*manifest.get("features", ()), manifest.get("hash", HASH)} - FEATURES - {HASH}):
+def _refuse_newer(manifest: Manifest, path: Path) -> None:
+    files.refuse_newer(manifest["format"], path)
+    if unknown := sorted({*manifest["features"], manifest["hash"]} - FEATURES - {HASH}):
         raise StorageError(f"{path} needs {listing(unknown)}, which this pillion lacks. Upgrade it. Nothing was moved.")
 
 

@@ -458,7 +458,7 @@ def test_a_checkpoint_that_is_damaged_on_disk_displaces_none_in_the_mirror(path,
 def test_a_damaged_journal_is_reported_and_the_weights_stay_exact(path, other, url, far):
     train(path, url, 6)
     flip_byte(max(far.rglob("*.jsonl"), key=lambda each: each.stat().st_size))
-    with pytest.warns(pillion.PillionWarning, match="jsonl is damaged: its checksum is wrong"):
+    with pytest.warns(match="has a damaged line"), pytest.warns(match="jsonl is damaged: its checksum is wrong"):
         assert train(other, url, 8) == expected(8)[-1]
 
 

@@ -1,6 +1,7 @@
 """Writes TensorBoard's event files."""
 
 import contextlib
+import json
 import os
 import re
 import struct
@@ -51,7 +52,8 @@ class _EventFiles(Connection):
         self._suffix = ".pillion-" + re.sub(r"\W", "_", run.id)
         self._record = folder / f"{self._suffix}.json"
         self._file: Any = None
-        self.sent = parse_sent(self._record.read_text()) if self._own_files() and self._record.exists() else {}
+        record = files.read_json(self._record) if self._own_files() else None
+        self.sent = parse_sent(record.get("sent")) if record else {}
 
     def forget(self, step: int) -> None:
         """A TensorBoard that is running is told so by a START event, or by the next point of each tag.
@@ -92,7 +94,7 @@ class _EventFiles(Connection):
             self._write(record)
         self._file.flush()
         files.sync(self._file.fileno())
-        files.write_json(self._record, sent)
+        files.write_json(self._record, {"sent": json.dumps(sent)})
 
     def close(self, status: Status) -> None:
         if self._file:

@@ -96,9 +96,9 @@ class _Client(Connection):
         self._record = Path(own.settings.wandb_dir, f".pillion-{key}.json") if own.offline else None
         self.where = own.settings.sync_dir if own.offline else own.url or "nowhere, as W&B is disabled"
         self.sent, self._rows = parse_sent(own.summary.get(_SENT)), 0
-        if self._record and self._record.exists():  # offline, every start is a new folder that knows of no other
-            with contextlib.suppress(ValueError, KeyError):
-                record = json.loads(self._record.read_text())
+        # Offline, every start is a new folder that knows of no other.
+        if self._record and (record := files.read_json(self._record)):
+            with contextlib.suppress(KeyError):
                 self.sent, self._rows = parse_sent(record["sent"]), record["rows"]
         if not (own.offline or own.disabled):
             threading.Thread(target=self._watch_tags, daemon=True).start()

@@ -73,7 +73,7 @@ def fetch_journal(storage: Storage, folder: RunFolder, attempt: int, pieces: Seq
                 waiting = [each for each in listed if each != piece]
                 continue
             if xxhash.xxh3_64_hexdigest(data) != piece.checksum:
-                warn(f"{storage.shown}/{piece.name} is damaged: its checksum is wrong. The events there may be wrong.")
+                warn(f"{storage.shown}/{piece.name} is damaged: its checksum is wrong. Some events are lost.")
                 data = data[:length].ljust(length, b"\n")
             with path.open("ab") as file:
                 if piece.start > size:

@@ -1,6 +1,5 @@
 """What a mirror's objects mean. It is laid out like a run folder, but an object cannot grow: journals lie in pieces."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pillion.errors import CorruptCheckpoint, StorageError
-from pillion.store import files, lineage, manifest
+from pillion.store import files, lineage, manifest, seal
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
 from pillion.store.remote.storage import Storage
@@ -74,24 +73,22 @@ def listing(storage: Storage) -> dict[str, int]:
 
 def run_id(storage: Storage, record: bytes) -> str | None:
     """None for a damaged record."""
-    try:
-        content = json.loads(record)
-        name, version = content["id"], content["format"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
+    name, version = (seal.opened(record) or {}).get("id"), seal.claimed_format(record)
     if isinstance(version, int) and version > files.FORMAT:
         raise StorageError(f"{storage.shown} has format {version}, which needs a newer pillion. Nothing was moved.")
     return name if isinstance(name, str) and re.fullmatch(r"[0-9a-f]{16}", name) else None
 
 
+def note(names: Iterable[str]) -> bytes:
+    """A `PENDING` or `PINS` object."""
+    return seal.sealed(json.dumps({"names": sorted(names)}).encode())
+
+
 def read_names(storage: Storage, name: str) -> list[str] | None:
-    """The content of a `PENDING` or `PINS` object. None if it is missing or damaged."""
-    with contextlib.suppress(ValueError, RecursionError):
-        names = json.loads(storage.read(name) or b"")
-        if isinstance(names, list) and all(
-            isinstance(each, str) and re.fullmatch(r"\w[\w.-]*", each) for each in names
-        ):
-            return names
+    """The content of a `note`. None if it is missing or damaged."""
+    names = (seal.opened(storage.read(name) or b"") or {}).get("names")
+    if isinstance(names, list) and all(isinstance(each, str) and re.fullmatch(r"\w[\w.-]*", each) for each in names):
+        return names
     return None
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import shutil
 import time
@@ -185,7 +184,7 @@ class Upload:
         if layout.is_resume_point(checkpoint):
             earlier = [each for each in self.mirrored if layout.order(each.name) < layout.order(name)]
             pinned = self._policy([*earlier, checkpoint]).pinned
-            self._write(_key(name, layout.PINS), json.dumps(sorted(pinned)).encode())
+            self._write(_key(name, layout.PINS), layout.note(pinned))
         self._require_ours()
         self._send_journals()  # the checkpoint's history goes first
         key = _key(name, manifest.NAME)
@@ -204,7 +203,7 @@ class Upload:
 
     def _open(self, checkpoint: SavedCheckpoint) -> None:
         """Before its files change, note which are ours, and take the manifest away."""
-        self._write(_key(checkpoint.name, layout.PENDING), json.dumps(list(checkpoint.manifest["files"])).encode())
+        self._write(_key(checkpoint.name, layout.PENDING), layout.note(checkpoint.manifest["files"]))
         self._delete(_key(checkpoint.name, manifest.NAME))
 
     def _clear_debris(self, batch: list[SavedCheckpoint]) -> None:
