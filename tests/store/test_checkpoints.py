@@ -83,7 +83,7 @@ def test_a_flipped_byte_anywhere_in_the_manifest_is_detected(path):
     for offset in range(0, file.stat().st_size, 7):
         flip_byte(file, offset)
         with pytest.raises(pillion.CorruptCheckpoint):
-            type(checkpoint)(checkpoint.path)
+            SavedCheckpoint(checkpoint.path)
         flip_byte(file, offset)
 
 
