@@ -150,9 +150,9 @@ class Adapter(ABC):
     def state(self, value: Any, context: Context) -> Any:
         """What a reader of the checkpoint gets."""
 
-    def extras(self, value: Any, context: Context) -> Any:
-        """What an exact resume needs beyond `state`. It is kept out of the part's own file."""
-        return None
+    def with_extras(self, value: Any, context: Context) -> tuple[Any, Any]:
+        """`state`, and what an exact resume needs beyond it, which is kept out of the part's own file."""
+        return self.state(value, context), None
 
     def opening(self, value: Any, context: Context) -> Any:
         """The cheap share of `state` that an epoch's head may depend on, or MISSING."""
@@ -276,6 +276,10 @@ class Framework(ABC):
     @abstractmethod
     def describe(self, array: Any) -> ArraySpec:
         """Raises `Untrackable`, with the reason alone, for an array that cannot be saved."""
+
+    def describe_all(self, values: Sequence[Any]) -> list[ArraySpec] | None:
+        """Faster than one by one, if all are plain arrays of the usual sort. Otherwise None."""
+        return None
 
     @abstractmethod
     def identity(self, array: Any) -> Hashable:

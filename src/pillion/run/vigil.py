@@ -1,9 +1,12 @@
 """What is done once as training begins, and looked at again a few times while it is young."""
 
+from collections.abc import Mapping
+
 from pillion.run import grace
 from pillion.run.saving import Saver
 from pillion.run.session import Session
 from pillion.state import survey
+from pillion.state.encode import LiveArray, Part
 
 _REVIEWS = (1, 16, 256)
 
@@ -19,13 +22,12 @@ class Vigil:
         """The state is whole, and the loop is about to take its first step."""
         session, parts = self._session, self._session.tracked.encode()
         self._checkpointer.health.note_initial(parts)
-        self._digests = {
-            (name, key): survey.digest(array)
-            for name, part in parts.items()
-            for key, array in part.main_arrays().items()
-        }
+        arrays = _main_arrays(parts)
+        self._digests = dict(zip(arrays, survey.digest_each(arrays.values()), strict=True))
         self._first_step = session.cursor.step
         self.review_at = self._first_step + _REVIEWS[0]
+        if not self._first_step:  # a resumed run saves later, and its restore has had the memory until now
+            self._checkpointer.prepare(parts)
         if owner := session.attempt.owner:
             owner.environment.update(session.tracked.parameter_counts(parts))
 
@@ -46,10 +48,13 @@ class Vigil:
         # After a resume, a few steps of accumulation or a pass's leftovers rightly change nothing.
         if not before or not steps or (self._first_step and steps < _REVIEWS[1]):
             return
-        parts = self._session.tracked.encode()
-        arrays = {(name, key): array for name, part in parts.items() for key, array in part.main_arrays().items()}
+        arrays = _main_arrays(self._session.tracked.encode())
         if arrays.keys() == before.keys() and all(survey.digest(array) == before[key] for key, array in arrays.items()):
             self._session.warn(
                 f"{steps} steps have run and no tracked array has changed, so the checkpoints hold no progress. Track "
                 "the objects that train, and assign new values to the namespace from run.track (s.params = ...)."
             )
+
+
+def _main_arrays(parts: Mapping[str, Part]) -> dict[tuple[str, str], LiveArray]:
+    return {(name, key): array for name, part in parts.items() for key, array in part.main_arrays().items()}

@@ -18,6 +18,7 @@ from pillion.store import dtypes
 MAX_DEPTH = 32
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 
+_MANY = 16
 _PACK_FROM = 64
 _OPENING_BYTES = 1 << 22
 _OPENING_FLOAT_BYTES = 1 << 12  # room for class weights and the like, not for a model
@@ -143,10 +144,26 @@ class Encoder:
             node["is"] = "defaultdict"
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is value.default_factory), None)
         if set(map(type, value)) <= {str} and _is_utf8("".join(value)):
-            node["value"] = {key: self.node(item, (*path, key)) for key, item in value.items()}
+            members = self.many_arrays(value, path) if len(value) >= _MANY else None
+            node["value"] = members or {key: self.node(item, (*path, key)) for key, item in value.items()}
         else:
             node["value"] = [[self.key(key, path), self.node(item, (*path, key))] for key, item in value.items()]
         return node
+
+    def many_arrays(self, value: dict[str, Any], path: Path) -> dict[str, Any] | None:
+        """What `node` makes of each member, in half the time, for a dict like a model's state. None for any other."""
+        values, prefix = list(value.values()), dotted((*path[1:], ""))
+        if not (framework := registry.of_array(values[0])) or not (specs := framework.describe_all(values)):
+            return None
+        paths, keys = [(*path, key) for key in value], [prefix + key for key in value]
+        if not "".join(keys).isascii() or "__metadata__" in value or not self.part.arrays.keys().isdisjoint(keys):
+            return None
+        if self.role is None:
+            self.part.ids.update(zip(paths, map(id, values), strict=True))
+        role, aside, same = self.role, self.aside, itertools.repeat
+        arrays = map(LiveArray, values, same(framework), specs, paths, keys, same(role), same(aside))
+        self.part.arrays.update(zip(keys, arrays, strict=True))
+        return {name: {"is": "array", "value": key} for name, key in zip(value, keys, strict=True)}
 
     def key(self, key: Any, path: Path) -> Any:
         if isinstance(key, np.generic):  # equal to the Python number, and hashed alike
@@ -165,7 +182,7 @@ class Encoder:
         role, aside = self.role, self.aside
         node = {"is": "object", "kind": adapter.kind, "type": type_name(type(value))}
         try:
-            state, extras = adapter.state(value, self.context), adapter.extras(value, self.context)
+            state, extras = adapter.with_extras(value, self.context)
         except Untrackable as reason:
             raise refusal(path, str(reason)) from None
         self.role = adapter.role_of(value) or role
@@ -215,6 +232,9 @@ class _OpeningEncoder(Encoder):
         if self._nodes > _OPENING_NODES:
             raise TooLarge
         return super().node(value, path)
+
+    def many_arrays(self, value: dict[str, Any], path: Path) -> None:
+        return None
 
     def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
         if (state := adapter.opening(value, self.context)) is MISSING:

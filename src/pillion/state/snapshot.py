@@ -21,6 +21,9 @@ from pillion.store.streams import BLOCK
 
 _SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on the call than on the bytes
 
+# Unlike `ctypes.memmove` it keeps the interpreter, which a busy thread would take for 5 ms at each tensor.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memmove", ctypes.PyDLL(None)))
+
 
 def prepare(parts: Mapping[str, Part], staging: Staging, group: Group) -> int:
     """Returns the bytes that this rank is expected to write."""
@@ -141,7 +144,7 @@ def _copy(files: Sequence[File], context: Context, staging: Staging) -> LateCopi
     base, others = memory.ctypes.data, []
     for piece in pieces:
         if piece.address and piece.spec.nbytes < _SMALL:
-            ctypes.memmove(base + piece.start, piece.address, piece.spec.nbytes)
+            _memmove(base + piece.start, piece.address, piece.spec.nbytes)
         else:
             others.append(piece)
     held: list[tuple[int, Bytes]] = []

@@ -1,6 +1,7 @@
 """Looks at the values of tracked state: has it changed, and has it turned non-finite?"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import pydantic_core
 import xxhash
@@ -9,35 +10,56 @@ from pillion.frameworks.base import dotted
 from pillion.state.encode import LiveArray, Part
 from pillion.store import dtypes
 from pillion.store.dtypes import Bytes, Finiteness
+from pillion.store.threads import CORES, Threads
+
+T = TypeVar("T")
 
 
 def content(array: LiveArray) -> Bytes:
     return dtypes.as_bytes(array.framework.to_numpy(array.value))
 
 
-def _local_contents(array: LiveArray) -> Iterator[Bytes]:
+def digest(array: LiveArray) -> int:
+    return _digest(array, _local_contents(array))
+
+
+def finiteness(array: LiveArray) -> Finiteness:
+    return _finiteness(array, _local_contents(array))
+
+
+def digest_each(arrays: Iterable[LiveArray]) -> list[int]:
+    return _side_by_side(_digest, arrays)
+
+
+def _local_contents(array: LiveArray) -> list[Bytes]:
     """The bytes of the array, or of this rank's shards of it."""
     shards = array.framework.shards(array.value)
-    for value in [array.value] if shards is None else [shard.array for shard in shards]:
-        yield dtypes.as_bytes(array.framework.to_numpy(value))
+    values = [array.value] if shards is None else [shard.array for shard in shards]
+    return [dtypes.as_bytes(array.framework.to_numpy(value)) for value in values]
 
 
-def digest(array: LiveArray) -> int:
+def _digest(array: LiveArray, contents: list[Bytes]) -> int:
     found = xxhash.xxh3_64()
-    for data in _local_contents(array):
+    for data in contents:
         found.update(data.data)
     return found.intdigest()
 
 
-def finiteness(array: LiveArray) -> Finiteness:
-    return max(
-        (dtypes.finiteness(data, array.spec.dtype) for data in _local_contents(array)), default=Finiteness.FINITE
-    )
+def _finiteness(array: LiveArray, contents: list[Bytes]) -> Finiteness:
+    return max((dtypes.finiteness(data, array.spec.dtype) for data in contents), default=Finiteness.FINITE)
+
+
+def _side_by_side(look: Callable[[LiveArray, list[Bytes]], T], arrays: Iterable[LiveArray]) -> list[T]:
+    """Only the calling thread speaks to the framework, since a device's current stream belongs to it."""
+    fetched = ((array, _local_contents(array)) for array in arrays)
+    with Threads(CORES) as threads:
+        return list(threads.map(lambda pair: look(*pair), fetched, lambda pair: pair[0].spec.nbytes))
 
 
 def digests(name: str, part: Part) -> dict[str, int]:
     """One for each array by its path, and under the part's name one for all its plain values."""
-    found = {dotted(array.path): digest(array) for array in part.arrays.values() if "_extras" not in array.path}
+    arrays = {dotted(array.path): array for array in part.arrays.values() if "_extras" not in array.path}
+    found = dict(zip(arrays, digest_each(arrays.values()), strict=True))
     plain = xxhash.xxh3_64_intdigest(pydantic_core.to_json(without_extras(part.structure)))
     return {**found, name: plain ^ found.get(name, 0)}
 
@@ -64,9 +86,8 @@ class Health:
         self._initial: dict[str, Finiteness] = {}
 
     def note_initial(self, parts: Mapping[str, Part]) -> None:
-        for name, array in watched(parts):
-            if name not in self._initial:
-                self._initial[name] = finiteness(array)
+        new = {name: array for name, array in watched(parts) if name not in self._initial}
+        self._initial.update(zip(new, _side_by_side(_finiteness, new.values()), strict=True))
 
     def limits(self, parts: Mapping[str, Part]) -> Iterator[tuple[str, LiveArray, Finiteness]]:
         """Each array to look at, with the worst that it may hold."""
@@ -77,8 +98,9 @@ class Health:
                 yield name, array, limit
 
     def turned(self, parts: Mapping[str, Part]) -> list[str]:
-        limits = self.limits(parts)
-        return [name for name, array, limit in limits if finiteness(array) > limit]
+        limits = list(self.limits(parts))
+        found = _side_by_side(_finiteness, (array for _, array, _ in limits))
+        return [name for (name, _, limit), each in zip(limits, found, strict=True) if each > limit]
 
 
 def watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:

@@ -25,6 +25,7 @@ _ONE_BYTE = (
     *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "float4_e2m1fn_x2", "int2", "int4", "uint2", "uint4"),
 )
 KNOWN = frozenset((*_STANDARD, *_PAIRS, *_ONE_BYTE))
+_IN_CACHE = 4 << 20
 
 
 class Finiteness(IntEnum):
@@ -70,7 +71,9 @@ def finiteness(data: Bytes, name: str) -> Finiteness:
         return Finiteness.NAN if np.isnan(values).any() else Finiteness(int(np.isinf(values).any()))
     # As integers, floats of one sign order by magnitude with inf and NaN on top: two reductions, no temporary array.
     sign, infinity = 1 << (8 * size - 1), _infinity(name)
-    largest = max(int(data.view(f"i{size}").max()), int(data.view(f"u{size}").max()) - sign)
+    signed, unsigned, stride, largest = data.view(f"i{size}"), data.view(f"u{size}"), _IN_CACHE // size, 0
+    for at in range(0, signed.size, stride):
+        largest = max(largest, int(signed[at : at + stride].max()), int(unsigned[at : at + stride].max()) - sign)
     return Finiteness((largest >= infinity) + (largest > infinity))
 
 

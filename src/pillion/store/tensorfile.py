@@ -7,7 +7,6 @@ import functools
 import itertools
 import json
 import math
-import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,11 +19,10 @@ from pillion.errors import CorruptCheckpoint
 from pillion.store import dtypes, files, streams
 from pillion.store.dtypes import Bytes
 from pillion.store.streams import checksum as checksum
-from pillion.store.threads import WORTH_A_THREAD, Threads
+from pillion.store.threads import CORES, WORTH_A_THREAD, Threads
 
 SUFFIX = ".safetensors"
 MAX_HEADER = 100_000_000
-_READERS = min(4, os.cpu_count() or 1)
 
 
 @dataclass(slots=True)
@@ -77,7 +75,7 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("rb", buffering=0)
-        self._threads = Threads(_READERS)
+        self._threads = Threads(CORES)
         try:
             (length,) = struct.unpack("<Q", self._file.read(8))
             if length > MAX_HEADER:
@@ -101,7 +99,7 @@ class TensorFile:
         self._file.close()
 
     def _read(self, out: Bytes, start: int) -> int:
-        descriptor, stride = self._file.fileno(), max(-(-out.size // _READERS), WORTH_A_THREAD)
+        descriptor, stride = self._file.fileno(), max(-(-out.size // CORES), WORTH_A_THREAD)
         with files.explained("read", self.path):
             others = [
                 self._threads.start(streams.read_into, descriptor, out[at : at + stride], start + at)

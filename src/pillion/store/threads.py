@@ -1,6 +1,7 @@
 """Threads for work that lets go of the interpreter: reading, writing, hashing and copying."""
 
 import collections
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
@@ -8,6 +9,8 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+CORES = min(4, os.cpu_count() or 1)
+"""More add little where memory is the limit, and the machine has other ranks and loader workers to run."""
 WORTH_A_THREAD = 1 << 20
 """Below this many bytes, handing work over costs more than doing it."""
 
@@ -42,7 +45,12 @@ class Threads:
         for item in items:
             if len(pending) == self._count:
                 yield pending.popleft()()
-            pending.append(self.start(function, item) if size(item) >= WORTH_A_THREAD else _at_once(function, item))
+            if size(item) >= WORTH_A_THREAD:
+                pending.append(self.start(function, item))
+            elif pending:
+                pending.append(_at_once(function, item))
+            else:
+                yield function(item)
         while pending:
             yield pending.popleft()()
 

@@ -1,5 +1,6 @@
 """JAX arrays with all that `jit` keys its cache on: dtype, weak type, key implementation and sharding."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from pillion.store import dtypes
 
 
 def is_key(array: jax.Array) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return not isinstance(array.dtype, np.dtype) and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def raw(array: jax.Array) -> jax.Array:
@@ -26,17 +27,19 @@ def describe(array: jax.Array) -> ArraySpec:
         raise Untrackable("is a tracer. Call pillion outside jit, on what the jitted function returns")
     if array.is_deleted():
         raise Untrackable("was donated to a jitted function. Assign that function's result to the run's namespace")
-    traits: dict[str, Any] = {}
+    sharding = array.sharding if array.committed else None
     if is_key(array):
-        traits["key_impl"] = str(jax.random.key_impl(array))
-    elif array.weak_type:
-        traits["weak_type"] = True
-    if array.committed:
-        traits["sharding"] = _describe_sharding(array.sharding)
-    data = raw(array)
-    if data.dtype.name not in dtypes.KNOWN:
-        raise Untrackable(f"is an array of {data.dtype}. Track numeric arrays")
-    return ArraySpec(data.dtype.name, data.shape, traits)
+        data = raw(array)
+        return _spec(data.dtype, data.shape, sharding, key_impl=str(jax.random.key_impl(array)))
+    return _spec(array.dtype, array.shape, sharding, weak_type=array.weak_type)
+
+
+@functools.lru_cache(1024)
+def _spec(dtype: np.dtype[Any], shape: tuple[int, ...], sharding: Sharding | None, **given: Any) -> ArraySpec:
+    if dtype.name not in dtypes.KNOWN:
+        raise Untrackable(f"is an array of {dtype}. Track numeric arrays")
+    traits = {name: value for name, value in given.items() if value}
+    return ArraySpec(dtype.name, shape, traits | ({"sharding": _describe_sharding(sharding)} if sharding else {}))
 
 
 def build(saved: SavedArray, like: Any) -> Any:

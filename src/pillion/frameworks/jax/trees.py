@@ -84,8 +84,9 @@ class NnxAdapter(Adapter):
     def state(self, value: Any, context: Context) -> Any:
         return _nnx().to_pure_dict(_nnx().state(value))
 
-    def extras(self, value: Any, context: Context) -> Any:
-        return {name: getattr(node, flag) for name, (node, flag) in mode_flags(value).items()}
+    def with_extras(self, value: Any, context: Context) -> tuple[Any, Any]:
+        modes = {name: getattr(node, flag) for name, (node, flag) in mode_flags(value).items()}
+        return self.state(value, context), modes
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         nnx = _nnx()

@@ -40,14 +40,16 @@ class Torch(Framework):
     def describe(self, array: Any) -> ArraySpec:
         return tensors.describe(array)
 
+    def describe_all(self, values: Sequence[Any]) -> list[ArraySpec] | None:
+        return tensors.describe_all(values)
+
     def is_plain_array(self, array: Any) -> bool:
         return array.layout is torch.strided and not (array.requires_grad and array.is_leaf)
 
     def identity(self, array: Any) -> Hashable:
         return tensors.identity(array)
 
-    def address(self, array: Any, spec: ArraySpec) -> int:
-        return tensors.address(array, spec)
+    address = staticmethod(tensors.address)
 
     def write_count(self, array: Any) -> int | None:
         return internals.write_count(array)

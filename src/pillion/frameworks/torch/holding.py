@@ -1,13 +1,13 @@
 """Keeps an optimizer's moments as they are, without copying them, while training goes on."""
 
-import ctypes
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from pillion.frameworks.torch import internals
+from pillion.frameworks.torch import internals, tensors
+from pillion.store import dtypes
 from pillion.store.dtypes import Bytes
 
 
@@ -27,6 +27,4 @@ def hold(tensor: torch.Tensor) -> Bytes | None:
     address = tensor.data_ptr()
     if (twin := internals.copy_on_write(tensor)) is None:
         return None
-    memory = (ctypes.c_char * tensor.nbytes).from_address(address)
-    memory.owner = twin  # type: ignore[attr-defined]
-    return np.frombuffer(memoryview(memory), np.uint8)
+    return dtypes.as_bytes(np.asarray(tensors.Memory(twin, address)))  # asking the twin for its address would move it

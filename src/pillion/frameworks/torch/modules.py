@@ -1,6 +1,5 @@
 """Modules: their state dict under plain names, with the modes, gradients and buffers that it leaves out."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +11,7 @@ from torch import nn
 from pillion.errors import listing
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedArray, SavedObject, Thunk
 from pillion.frameworks.selection import Trainable
-from pillion.frameworks.torch import distributed, gradients, tensors
+from pillion.frameworks.torch import distributed, gradients, internals, tensors
 from pillion.frameworks.torch.values import adopt
 from pillion.store import dtypes
 
@@ -27,8 +26,8 @@ def plain_names(module: nn.Module) -> Callable[[str], str]:
     wrapped = []
     for name, child in module.named_modules(remove_duplicate=False):
         parallel = isinstance(child, nn.DataParallel | nn.parallel.DistributedDataParallel)
-        inner = "module" if parallel else "_orig_mod"
-        if inner in child._modules:
+        inner = "module" if parallel else internals.COMPILED_CHILD
+        if inner in internals.children(child):
             wrapped.append((f"{name}." if name else "", f"{inner}."))
 
     def plain(name: str) -> str:
@@ -37,7 +36,7 @@ def plain_names(module: nn.Module) -> Callable[[str], str]:
                 name = prefix + name[len(prefix) + len(inner) :]
         return name
 
-    return plain
+    return plain if wrapped else str
 
 
 def named_parameters(module: nn.Module, *, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
@@ -54,13 +53,11 @@ class ModuleAdapter(Adapter):
         return unwrap(value) is not None
 
     def state(self, value: Any, context: Context) -> Any:
-        view = ModuleView(value)
-        left_out = {*view.fingerprints, *view.lazy}
-        return {name: _detached(item) for name, item in view.entries.items() if name not in left_out}
+        return ModuleView(value).state()
 
-    def extras(self, value: Any, context: Context) -> Any:
+    def with_extras(self, value: Any, context: Context) -> tuple[Any, Any]:
         view = ModuleView(value)
-        return {
+        return view.state(), {
             "evaluating": [name for name, module in view.modules.items() if not module.training],
             "buffers": {name: _detached(buffer) for name, buffer in view.unlisted_buffers().items()},
             "fingerprints": view.fingerprints,
@@ -119,6 +116,10 @@ class ModuleView:
         self._tied_to: dict[Hashable, Hashable] = {}
         self.fingerprints = self._fingerprint_frozen(value) if isinstance(value, Trainable) else {}
 
+    def state(self) -> dict[str, Any]:
+        left_out = {*self.fingerprints, *self.lazy}
+        return {name: _detached(item) for name, item in self.entries.items() if name not in left_out}
+
     def unlisted_buffers(self) -> dict[str, torch.Tensor]:
         listed = {id(item) for item in self.raw.values()}
         return {
@@ -159,18 +160,18 @@ class ModuleView:
                 adopt(self.entries[name], item)
         current = self.module.state_dict(keep_vars=True)
         loaded = OrderedDict((name, restored[plain]) for name in current if (plain := self.plain(name)) in restored)
-        loaded._metadata = copy.copy(getattr(current, "_metadata", None))  # type: ignore[attr-defined]
+        internals.set_versions(loaded, internals.versions_of(current))
         options = {} if loaded.keys() == current.keys() else {"strict": False}  # an override may not take `strict`
         self.module.load_state_dict(loaded, **options)
 
     def set_buffer(self, name: str, buffer: torch.Tensor) -> None:
         if (owner := self._buffer_owner(name)) is not None:
-            owner._buffers[name.rpartition(".")[2]] = buffer
+            internals.set_buffer(owner, name.rpartition(".")[2], buffer)
 
     def _buffer_owner(self, name: str) -> nn.Module | None:
         prefix, _, last = name.rpartition(".")
         owner = self.modules.get(prefix)
-        return owner if owner is not None and last in owner._buffers else None
+        return owner if owner is not None and internals.has_buffer(owner, last) else None
 
     def _fingerprint_frozen(self, selection: Trainable) -> dict[str, str]:
         """A parameter that ever trained or was written to stays in the saved set."""
@@ -178,9 +179,10 @@ class ModuleView:
             if name in selection.saved or name in self.lazy or not isinstance(item, nn.Parameter):
                 continue
             version, fingerprint = selection.frozen.get(name, (None, None))
+            writes = internals.write_count(item)
             if item.requires_grad:
                 selection.saved.add(name)
-            elif version != (now := (item._version, item.dtype, id(item))):
+            elif version != (now := (writes, item.dtype, id(item))) or writes is None:
                 selection.frozen[name] = now, fingerprint_of(item)
                 if fingerprint not in (None, selection.frozen[name][1]):
                     selection.saved.add(name)

@@ -27,28 +27,24 @@ class OptimizerAdapter(Adapter):
         return isinstance(value, Optimizer)
 
     def state(self, value: Optimizer, context: Context) -> Any:
+        return self.with_extras(value, context)[0]
+
+    def with_extras(self, value: Optimizer, context: Context) -> tuple[Any, Any]:
         if _has_own_format(value):
-            return value.state_dict()
+            return value.state_dict(), None
         names = _names(value, context)
-        return {
+        state = {
             "state": {names.get(id(key), key): state for key, state in value.state.items() if _belongs(key, names)},
             "param_groups": [
                 {**_options(group), "params": [names[id(parameter)] for parameter in group["params"]]}
                 for group in value.param_groups
             ],
         }
-
-    def extras(self, value: Optimizer, context: Context) -> Any:
-        if _has_own_format(value):
-            return None
-        names = _names(value, context)
-        named = {names[id(parameter)]: parameter for parameter in _parameters(value)}
-        return {
-            "shapes": {name: str(tuple(each.shape)) for name, each in named.items() if not _is_lazy(each)},
+        named = {names[id(each)]: each for each in _parameters(value) if not _is_lazy(each)}
+        return state, {
+            "shapes": {name: str(tuple(each.shape)) for name, each in named.items()},
             # Nothing else that is tracked holds these, such as a lone learned temperature.
-            "parameters": {
-                name: each for name, each in named.items() if name.startswith(_UNNAMED) and not _is_lazy(each)
-            },
+            "parameters": {name: each for name, each in named.items() if name.startswith(_UNNAMED)},
         }
 
     def opening(self, value: Optimizer, context: Context) -> Any:

@@ -1,6 +1,7 @@
 """Dense tensors to bytes and back."""
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,21 +18,34 @@ from pillion.store.dtypes import Bytes
 _NAMES = {getattr(torch, name): name for name in dtypes.KNOWN if hasattr(torch, name)}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_SORT = operator.attrgetter("layout", "requires_grad", "is_cpu", "is_cuda")
+_USUAL_SORTS = {(torch.strided, False, True, False), (torch.strided, False, False, True)}
+_FORM = operator.attrgetter("dtype", "shape", "is_cuda")
 
 
 def describe(tensor: torch.Tensor) -> ArraySpec:
-    # Each question to a tensor takes a third of a microsecond, so the usual one is asked as few as possible.
+    # A save blocks for each question to a tensor, so the usual one is asked as few as possible.
     try:
-        if type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous():
-            return _usual_spec(tensor.dtype, tensor.size())
+        if type(tensor) in _PLAIN and (tensor.is_cpu or tensor.is_cuda) and tensor.is_contiguous():
+            return _usual_spec(_FORM(tensor))
     except (KeyError, RuntimeError):
         pass
     return _any_spec(tensor)
 
 
+def describe_all(values: Sequence[Any]) -> list[ArraySpec] | None:
+    try:
+        usual = set(map(type, values)) == {torch.Tensor} and set(map(_SORT, values)) <= _USUAL_SORTS
+        usual = usual and all(map(torch.Tensor.is_contiguous, values))
+        return list(map(_usual_spec, map(_FORM, values))) if usual else None
+    except (KeyError, RuntimeError):
+        return None
+
+
 @functools.lru_cache(1024)
-def _usual_spec(dtype: torch.dtype, shape: torch.Size) -> ArraySpec:
-    return ArraySpec(_NAMES[dtype], tuple(shape), {})
+def _usual_spec(form: tuple[torch.dtype, torch.Size, bool]) -> ArraySpec:
+    dtype, shape, is_cuda = form
+    return ArraySpec(_NAMES[dtype], tuple(shape), {"device": "cuda"} if is_cuda else {})
 
 
 def _any_spec(tensor: torch.Tensor) -> ArraySpec:
@@ -55,17 +69,17 @@ def _any_spec(tensor: torch.Tensor) -> ArraySpec:
 def identity(tensor: Any) -> Hashable:
     if distributed.is_dtensor(tensor):  # by storage, which is also there where this rank's shard is empty
         local = distributed.local(tensor)
-        return local.untyped_storage()._cdata, local.storage_offset(), tensor.shape, tensor.placements
+        return local.untyped_storage(), local.storage_offset(), tensor.shape, tensor.placements
     address = tensor.data_ptr()
     if not address or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
     return address, tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def address(tensor: torch.Tensor, spec: ArraySpec) -> int:
-    if spec.traits or type(tensor) not in _PLAIN or tensor.is_neg() or (spec.dtype[0] == "c" and tensor.is_conj()):
+def address(array: torch.Tensor, spec: ArraySpec) -> int:
+    if spec.traits or type(array) not in _PLAIN or array.is_neg() or (spec.dtype[0] == "c" and array.is_conj()):
         return 0
-    return tensor.data_ptr() if spec.nbytes else 0
+    return array.data_ptr() if spec.nbytes else 0
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -74,8 +88,30 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
             "A DTensor is spread over the ranks, and this needs all of it. Read it from a checkpoint, which "
             "pillion.open and `pillion bundle` assemble."
         )
-    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-    return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy().view(dtypes.numpy_dtype(_NAMES[tensor.dtype]))
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    dtype = dtypes.numpy_dtype(_NAMES[tensor.dtype])
+    if address := tensor.data_ptr():
+        return np.asarray(Memory(tensor, address)).view(dtype)
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    return tensor.detach().view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype)  # a wrapper, which finds its own values
+
+
+class Memory:
+    """Shows NumPy a CPU tensor's memory. `Tensor.numpy()` would forbid the script ever to resize the tensor again."""
+
+    __slots__ = ("__array_interface__", "_storage")
+
+    def __init__(self, tensor: torch.Tensor, address: int) -> None:
+        size, self._storage = tensor.element_size(), tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": f"|V{size}",
+            "shape": tuple(tensor.shape),
+            "strides": None if tensor.is_contiguous() else tuple(size * each for each in tensor.stride()),
+        }
 
 
 def from_bytes(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
@@ -107,7 +143,8 @@ def overwrite(saved: SavedArray, live: torch.Tensor) -> torch.Tensor:
         for offset, local in distributed.own_shards(live):
             _fill(local, saved, offset)
         return live
-    expanded = any(stride == 0 and size > 1 for stride, size in zip(live.stride(), live.shape, strict=True))
+    steps = () if live.is_contiguous() else zip(live.stride(), live.shape, strict=True)
+    expanded = any(stride == 0 and size > 1 for stride, size in steps)
     if live.grad_fn is not None or live.is_meta or live.is_inference() or expanded:
         return build(saved, None if live.is_meta else live)
     _fill(live, saved, None)
@@ -133,4 +170,4 @@ def copy_out(arrays: Sequence[torch.Tensor], targets: Sequence[Bytes]) -> None:
 
 
 def as_float64(tensor: torch.Tensor) -> NDArray[np.float64]:
-    return tensor.detach().cpu().double().numpy()
+    return to_numpy(tensor.detach().cpu().double())

@@ -22,8 +22,9 @@ class LeafAdapter(Adapter):
     def state(self, value: torch.Tensor, context: Context) -> Any:
         return value.detach()
 
-    def extras(self, value: torch.Tensor, context: Context) -> Any:
-        return {"parameter": isinstance(value, torch.nn.Parameter), **gradients.training_state({"": value})}
+    def with_extras(self, value: torch.Tensor, context: Context) -> tuple[Any, Any]:
+        extras = {"parameter": isinstance(value, torch.nn.Parameter), **gradients.training_state({"": value})}
+        return self.state(value, context), extras
 
     def opening(self, value: Any, context: Context) -> Any:
         return MISSING
