@@ -12,6 +12,8 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 import pillion
+from pillion.run.tracked import Tracked
+from pillion.state import encode
 from tests import toys
 from tests.harness import PlainRun, assert_exact, frozen, seed_everything
 from tests.roundtrip import restore, save
@@ -171,6 +173,35 @@ def test_lazy_parametrized_and_buffered_modules_and_a_parameter_outside_any_modu
         return model, optimizer, temperature
 
     assert_resumes(script, path)
+
+
+def test_buffers_can_still_be_resized_as_quantisation_observers_do(path):
+    def script(run, steps):
+        model = nn.Linear(2, 2)
+        model.register_buffer("seen", torch.zeros(1))
+        run.track(model=model)
+        for step in run.steps(steps):
+            model.seen.resize_(100 * (step + 1)).normal_()
+        return model
+
+    assert_resumes(script, path)
+
+
+def test_a_dict_of_many_tensors_is_encoded_as_its_members_are_one_by_one(monkeypatch):
+    usual = {f"w{index}": torch.rand(index, 2) for index in range(20)}
+    odd = [torch.rand(2, 3).T, torch.ones(2, requires_grad=True), torch.eye(2).to_sparse(), 3]
+    state = {"a.w1": torch.ones(1), "a": usual, "b": usual, "ü": usual, "odd": [usual | {"x": each} for each in odd]}
+
+    def encoded():
+        parts = [
+            encode.encode(each, "state", Tracked()) for each in (state, usual, usual | {"__metadata__": usual["w1"]})
+        ]
+        arrays = [(key, each.path, each.spec, each.role) for part in parts for key, each in part.arrays.items()]
+        return arrays, [part.structure for part in parts], parts[1].ids
+
+    together = encoded()
+    monkeypatch.setattr(encode.Encoder, "many_arrays", lambda *_: None)
+    assert together == encoded()
 
 
 def test_bare_tensors_with_gradients_that_accumulate(path):

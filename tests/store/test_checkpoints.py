@@ -17,6 +17,7 @@ import safetensors.torch
 import pillion
 from pillion.state import shares
 from pillion.store import staging, streams
+from pillion.store.checkpoint import SavedCheckpoint
 from tests import toys
 from tests.harness import flip_byte, frozen, in_child, seed_everything
 

@@ -65,7 +65,8 @@ class Checkpointer:
 
     def prepare(self, parts: Mapping[str, Part]) -> int:
         """Returns the bytes that this rank is expected to write."""
-        return snapshot.prepare(parts, self._staging, self._group) if self._writer is None else 0
+        in_use = self._writer is not None and self._writer.is_alive()
+        return snapshot.prepare(parts, None if in_use else self._staging, self._group)
 
     def stage(
         self,
@@ -132,6 +133,7 @@ class Checkpointer:
             contents = staged.snapshot.contents(self._abandoned)
             sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._tidy, staged)
             self._outcome = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
+            self._known[self._outcome.path] = self._outcome
         except Exception as error:
             self._outcome = error
         staged.snapshot.close()
@@ -147,7 +149,7 @@ class Checkpointer:
 
     def _tidy(self, staged: Staged, saved: SavedCheckpoint) -> None:
         self._known[saved.path] = saved
-        size = sum(file["size"] for file in saved.manifest["files"].values())
+        size = sum(file["size"] for file in saved.outline["files"].values())
         blocked = staged.blocked + staged.snapshot.waited
         times = {"blocked": round(blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
         self._journal.append(Saved(step=saved.step, checkpoint=saved.name, kind=saved.kind, size=size, **times))
@@ -162,6 +164,6 @@ class Checkpointer:
         paths = checkpoint_paths(self._root)
         for path in set(paths) - self._known.keys():
             with contextlib.suppress(PillionError):  # what cannot be read is not ours to judge
-                self._known[path] = SavedCheckpoint(path)
+                self._known[path] = SavedCheckpoint.from_outline(path, SavedCheckpoint(path).outline)
         self._known = {path: self._known[path] for path in paths if path in self._known}
         return list(self._known.values())

@@ -25,10 +25,12 @@ _SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memmove", ctypes.PyDLL(None)))
 
 
-def prepare(parts: Mapping[str, Part], staging: Staging, group: Group) -> int:
+def prepare(parts: Mapping[str, Part], staging: Staging | None, group: Group) -> int:
     """Returns the bytes that this rank is expected to write."""
     share = Share(parts, group)
-    staging.prepare(size := share.expected_size(), _pin(share.pieces))
+    size = share.expected_size()
+    if staging:
+        staging.prepare(size, _pin(share.pieces))
     return size
 
 

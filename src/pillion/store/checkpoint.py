@@ -1,5 +1,6 @@
 """Finding and reading checkpoints."""
 
+import functools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
 from pillion.group import Group, together
 from pillion.store import dtypes, files, manifest, tensorfile
-from pillion.store.manifest import ArrayRecord, Kind, PartRecord
+from pillion.store.manifest import ArrayRecord, Kind, Manifest, PartRecord
 
 _NAME = re.compile(r"step-[0-9]{8,}-([0-9]{4,9})-([0-9]{4,12})")
 _RANK = re.compile(r"\.rank([0-9]{1,9})\.")
@@ -30,13 +31,19 @@ def checkpoint_paths(root: Path) -> list[Path]:
     return [root / name for _, _, name in sorted(found)]
 
 
+def outline_of(content: Manifest) -> Manifest:
+    """The manifest with its parts left empty."""
+    return {**content, "parts": {name: PartRecord(structure=None, arrays={}) for name in content["parts"]}}
+
+
 class SavedCheckpoint:
     """A checkpoint on disk, whose manifest has been verified."""
 
-    def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
+    def __init__(self, path: Path, content: Manifest | None = None) -> None:
         self.path = path
         self.name = path.name
         self.manifest = content or manifest.read(path)
+        self.outline = outline_of(self.manifest)
         self.step: int = self.manifest["step"]
         self.epoch: int = self.manifest["epoch"]
         self.kind: Kind = self.manifest["kind"]
@@ -46,12 +53,23 @@ class SavedCheckpoint:
         self.healthy = not self.manifest["nonfinite"]
         self._verified: set[str] = set()
 
+    @classmethod
+    def from_outline(cls, path: Path, outline: Manifest) -> "SavedCheckpoint":
+        """Small enough to keep one for each checkpoint of a long run. It reads its manifest when that is needed."""
+        found = cls(path, outline)
+        del found.manifest
+        return found
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        return manifest.read(self.path)
+
     def __repr__(self) -> str:
         return f"<{self.kind} checkpoint at step {self.step}: {self.path}>"
 
     @property
     def parts(self) -> list[str]:
-        return [name for name in self.manifest["parts"] if not name.startswith("_")]
+        return [name for name in self.outline["parts"] if not name.startswith("_")]
 
     def part(self, name: str, rank: int = 0) -> PartRecord:
         if name not in self.manifest["parts"]:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pydantic_core
+
 from pillion.group import Group, together
 from pillion.store import files, manifest, receipts, streams
-from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
+from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name, outline_of
 from pillion.store.dtypes import Bytes
 from pillion.store.manifest import FileRecord, Header, JournalRecord, Manifest, PartRecord
 from pillion.store.threads import Threads
@@ -40,30 +42,29 @@ def commit(
     """
     final = root / checkpoint_name(header["step"], header["attempt"], header["serial"])
     temporary = root / (files.TEMPORARY + final.name)
-    committed: list[SavedCheckpoint] = []
 
     def write() -> receipts.Receipt:
         with files.explained("write the checkpoint", final):
             temporary.mkdir(exist_ok=True)
             return _write_files(temporary, contents)
 
-    def seal(received: list[receipts.Receipt]) -> None:
+    def seal(received: list[receipts.Receipt]) -> Manifest:
         with files.explained("write the checkpoint", final), files.without_collection():
             content = describe(header, received, sync_journal())
             files.write_durably(temporary / manifest.NAME, manifest.seal(content))
             files.sync_directory(temporary)
             temporary.rename(final)
             files.sync_directory(root)
-        committed.append(SavedCheckpoint(final, content))
-        tidy(committed[0])
+        outline: Manifest = pydantic_core.to_jsonable_python(outline_of(content))
+        tidy(SavedCheckpoint.from_outline(final, outline))
+        return outline
 
     try:
-        together(group, "commit", write, seal)
+        return SavedCheckpoint.from_outline(final, together(group, "commit", write, seal))
     except BaseException:
         if group.rank == 0:
             shutil.rmtree(temporary, ignore_errors=True)
         raise
-    return committed[0] if committed else SavedCheckpoint(final)
 
 
 def describe(header: Header, received: Sequence[receipts.Receipt], journal: JournalRecord) -> Manifest:
@@ -104,12 +105,12 @@ def point_latest(checkpoint: SavedCheckpoint) -> None:
 
 def remove(checkpoint: SavedCheckpoint) -> None:
     doomed = checkpoint.path.with_name(files.TEMPORARY + checkpoint.name)
-    foreign = set(os.listdir(checkpoint.path)) - {manifest.NAME, *checkpoint.manifest["files"]}
+    foreign = set(os.listdir(checkpoint.path)) - {manifest.NAME, *checkpoint.outline["files"]}
     if foreign or checkpoint.path.is_symlink():  # someone's own files, which are not ours to delete
         doomed = checkpoint.path.with_name(f"pruned-{checkpoint.name}")
     checkpoint.path.rename(doomed)
     if not doomed.is_symlink():
-        for name in (manifest.NAME, *checkpoint.manifest["files"]):
+        for name in (manifest.NAME, *checkpoint.outline["files"]):
             (doomed / name).unlink(missing_ok=True)
         if not foreign:
             doomed.rmdir()

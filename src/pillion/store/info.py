@@ -52,7 +52,7 @@ class CheckpointInfo:
     @property
     def time(self) -> float:
         """The Unix time at which the state was copied."""
-        return self._saved.manifest["time"]
+        return self._saved.outline["time"]
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -72,7 +72,7 @@ class CheckpointInfo:
     @property
     def nonfinite(self) -> list[str]:
         """The weights, buffers and moments that had turned NaN or infinite."""
-        return self._saved.manifest["nonfinite"]
+        return self._saved.outline["nonfinite"]
 
     @property
     def healthy(self) -> bool:

@@ -35,7 +35,7 @@ def expendable(checkpoints: Sequence[SavedCheckpoint], policy: Retention) -> lis
     # A `final` checkpoint, for as long as it is what "latest" means.
     kept += [each for each in checkpoints if each.kind in ("resume", "final") and each.healthy][-1:]
     names = {each.name for each in kept} | {
-        name for each in kept if each.kind == "resume" for name in each.manifest["needs"]
+        name for each in kept if each.kind == "resume" for name in each.outline["needs"]
     }
     return [each for each in checkpoints if each.name not in names]
 
@@ -44,6 +44,6 @@ def _distinct(points: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """Drop a resume point that a later one of the same step replaces, as at an epoch's last batch and at its end."""
 
     def replaced(older: SavedCheckpoint, newer: SavedCheckpoint) -> bool:
-        return older.step == newer.step and (older.epoch == newer.epoch or older.manifest["batch"] > 0)
+        return older.step == newer.step and (older.epoch == newer.epoch or older.outline["batch"] > 0)
 
     return [each for each, newer in itertools.pairwise(points) if not replaced(each, newer)] + points[-1:]
