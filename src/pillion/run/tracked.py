@@ -16,6 +16,7 @@ from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part
 from pillion.state.encode import Part, encode, encode_opening
 from pillion.state.restore import Restoration, Restorer
+from pillion.store import files
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 
 _NAME = re.compile(r"[^\W\d_][\w.-]{0,99}")
@@ -147,7 +148,7 @@ class Tracked:
         shared = Restoration(
             str(checkpoint.path), self._all_objects, replaced={each for each in firsts if each[0] in replaced}
         )
-        with ArrayReader(checkpoint, self.rank) as reader:
+        with ArrayReader(checkpoint, self.rank) as reader, files.without_collection():
             plans = {}
             for name in sorted(names, key=lambda name: name in reassigned):  # the others have first claim to an object
                 saved = decode_part(checkpoint.part(name, self.rank), reader)

@@ -47,7 +47,7 @@ class Restorer:
     def plan(self, saved: Any, live: Any, *keys: Any) -> Thunk:
         if (saved is None or type(saved) in (bool, int, float, str)) and (self.lenient or not _is_weighty(live)):
             return lambda: saved
-        return (replace(self, path=(*self.path, *keys)) if keys else self)._plan(saved, live)
+        return Restorer(self.context, self.shared, self.path + keys, self.lenient, self.anew)._plan(saved, live)
 
     def plan_anew(self, saved: Any, live: Any, *keys: Any) -> Thunk:
         return replace(self, lenient=True, anew=True).plan(saved, live, *keys)
@@ -98,7 +98,7 @@ class Restorer:
             return plan(self, saved, copy.copy(live))
         if id(live) not in self.shared.claims:
             self.shared.claims[id(live)] = saved, live  # holding it keeps its id from being reused
-            self.shared.thunks[id(live)] = functools.cache(plan(self, saved, live))
+            self.shared.thunks[id(live)] = _Once(plan(self, saved, live))
         if self.shared.claims[id(live)][0] is saved or self.shared.claims[id(live)][0] == saved:
             return self.shared.thunks[id(live)]
         return plan(replace(self, anew=True), saved, live)
@@ -177,7 +177,7 @@ class Restorer:
             and not self.shared.opening
         ):
             return self._new_array(saved, live)
-        fill = functools.cache(lambda: framework.overwrite(saved, live))
+        fill = _Once(lambda: framework.overwrite(saved, live))
         self.shared.homes.setdefault(saved.identity, fill)
         return fill
 
@@ -186,7 +186,7 @@ class Restorer:
             if not registry.installed(saved.framework):
                 raise self.mismatch(f"was saved from {saved.framework}, which is not installed")
             framework = registry.named(saved.framework)
-        build = functools.cache(lambda: framework.build(saved, like))
+        build = _Once(lambda: framework.build(saved, like))
         if not framework.mutable:  # donation needs each array to have a buffer of its own
             return build
         return lambda: self.shared.homes.setdefault(saved.identity, build)()
@@ -209,6 +209,20 @@ class Restorer:
         # An object with an identity is the one to restore, even inside a container that is built anew.
         planner = replace(self, anew=False) if adapter.in_place and adapter.role else self
         return (adapter.plan_opening if self.shared.opening else adapter.plan)(saved, live, planner)
+
+
+class _Once:
+    """`functools.cache` takes longer to wrap a function than a small array takes to read."""
+
+    __slots__ = ("_thunk", "_value")
+
+    def __init__(self, thunk: Thunk) -> None:
+        self._thunk, self._value = thunk, MISSING
+
+    def __call__(self) -> Any:
+        if self._value is MISSING:
+            self._value = self._thunk()
+        return self._value
 
 
 _SEQUENCES = (list, tuple, collections.deque)
