@@ -334,6 +334,10 @@ class Framework(ABC):
         """How to page-lock staging memory, if these arrays are on a device that profits from it."""
         return None
 
+    def float_at_hand(self, array: Any) -> float | None:
+        """The quick way to `number`, for an array that is one float in host memory. None for any other."""
+        return None
+
     def number(self, array: Any) -> float | Pending:
         """The value of a one-element array, without waiting for a device."""
         return float(self.to_numpy(array).reshape(()))

@@ -34,14 +34,19 @@ class Checkpoint(Plugin):
         self._schedule = Schedule([*terms, self.keep_every] if self.keep_every else terms)
         self._counts = bool(self._schedule.steps or self._schedule.epochs)
         self._seconds, self._schedule.seconds = self._schedule.seconds, float("inf")
+        self._not_before = 0.0
 
     def on_boundary(self, run: RunView) -> None:
-        at, cost = run.last_save
-        seconds = min(max(cost / _SHARE_OF_TIME, _SHORTEST), _LONGEST) if self.every == "auto" else self._seconds
-        if self._counts and self._schedule.due(run):
+        if (self._counts and self._schedule.due(run)) or (time.monotonic() >= self._not_before and self._is_time(run)):
             run.save()
-        elif time.monotonic() - at >= seconds and not ((now := run.position) and now.batch == now.batches):
-            run.save()  # never between a pass and its tail, which may print a variable that only a step assigns
 
     def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         policy.keep, policy.keep_every = self.keep, self.keep_every
+
+    def _is_time(self, run: RunView) -> bool:
+        at, cost = run.last_save
+        shortest, longest = (_SHORTEST, _LONGEST) if self.every == "auto" else (self._seconds, self._seconds)
+        self._not_before = at + shortest
+        is_due = time.monotonic() - at >= min(max(cost / _SHARE_OF_TIME, shortest), longest)
+        # Never between a pass and its tail, which may print a variable that only a step assigns.
+        return is_due and not ((now := run.position) and now.batch == now.batches)

@@ -1,30 +1,36 @@
 """Sums up a stretch of the journal for people: `Progress` and `MetricsTable` show it."""
 
 import fnmatch
+import functools
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pillion.events import Event, Metrics, Scores, Stats
 
 _MONITORS = ("time/", "system/", "grad/", "weight/", "lr/", "update/", "progress/")
+_ROWS = 128
 
 
 @dataclass(slots=True)
 class Spread:
-    """A running mean and deviation, by Welford's method."""
+    """A running mean and deviation, to which values are added a batch at a time (Chan, Golub and LeVeque)."""
 
     count: int = 0
     mean: float = 0.0
     _squares: float = 0.0
 
-    def add(self, value: float) -> None:
-        self.count += 1
-        if math.isfinite(difference := value - self.mean):
-            self.mean += difference / self.count
-            self._squares += difference * (value - self.mean)
+    def add(self, values: list[float]) -> None:
+        before, mean = self.count, sum(values) / len(values)
+        mean = values[0] if values.count(values[0]) == len(values) else mean  # a constant has no rounding error
+        self.count += len(values)
+        if math.isfinite(difference := mean - self.mean):
+            share, distance = len(values) / self.count, math.dist(values, [mean] * len(values))
+            self.mean += difference * share
+            self._squares += distance * distance + before * share * difference * difference
         else:
-            self.mean += value
+            self.mean += mean
 
     @property
     def deviation(self) -> float | None:
@@ -40,22 +46,42 @@ class Digest:
     def __init__(self, include: str | Iterable[str] | None) -> None:
         self._globs = None if include is None else [include] if isinstance(include, str) else list(include)
         self._wanted: dict[str, bool] = {}
-        self.metrics: dict[str, Spread] = {}
+        self._metrics: dict[str, Spread] = {}
+        self._rows: list[dict[str, float]] = []
         self.scores: dict[str, float] = {}
 
-    def add(self, event: Event) -> None:
-        if not isinstance(event, Metrics) or (isinstance(event, Stats) and self._globs is None):
-            return
-        for name, value in event.values.items():
-            if not self._wants(name):
-                continue
-            if isinstance(event, Scores):
-                self.scores[name] = value
-            else:
-                (self.metrics.get(name) or self.metrics.setdefault(name, Spread())).add(value)
+    @property
+    def metrics(self) -> dict[str, Spread]:
+        self._sum_up()
+        return self._metrics
 
-    def clear(self) -> None:
-        self.metrics, self.scores = {}, {}
+    def add(self, event: Event) -> None:
+        if type(event) is Metrics or (type(event) is Stats and self._globs is not None):
+            self._rows.append(event.values)
+            if len(self._rows) >= _ROWS:
+                self._sum_up()
+        elif type(event) is Scores:
+            self.scores.update((name, value) for name, value in event.values.items() if self._wants(name))
+
+    def add_metrics(self, events: Iterable[Metrics]) -> None:
+        self._rows += [each.values for each in events]
+        self._sum_up()
+
+    def clear(self, *, scores: bool = True) -> None:
+        self._metrics, self._rows = {}, []
+        if scores:
+            self.scores = {}
+
+    def _sum_up(self) -> None:
+        """Metric by metric, which takes a fraction of the time that step by step does."""
+        rows, self._rows = self._rows, []
+        seen: dict[str, float] = functools.reduce(operator.ior, rows, {})
+        for name in filter(self._wants, seen):
+            try:
+                values = list(map(operator.itemgetter(name), rows))
+            except KeyError:
+                values = [row[name] for row in rows if name in row]
+            self._metrics.setdefault(name, Spread()).add(values)
 
     def _wants(self, name: str) -> bool:
         if (wanted := self._wanted.get(name)) is None:

@@ -30,7 +30,7 @@ class _Step:
     verdicts: list[jitted.Verdict] = dataclasses.field(default_factory=list)
 
     def is_ready(self) -> bool:
-        return (self.logged is None or self.logged.ready("loss")) and all(each.ready() for each in self.verdicts)
+        return (self.logged is None or self.logged.ready("loss")) and all(map(jitted.Verdict.ready, self.verdicts))
 
 
 @plugin("finite_check")
@@ -46,11 +46,13 @@ class FiniteCheck(Plugin):
         self._reason = ""
         self._idle = IdleGradients()
         self._guards: list[jitted.Guard] = []
+        self._has_scaler = False
         self._step = _Step()
         self._unread: deque[_Step] = deque()
 
     def on_loop(self, run: RunView) -> None:
         self._guards = jitted.guards(run.tracked)
+        self._has_scaler = run.loss_scale() is not None
 
     def on_step_start(self, run: RunView) -> None:
         if self._step.checked or self._step.logged is not None:  # between the steps, so it belongs to none
@@ -81,10 +83,11 @@ class FiniteCheck(Plugin):
 
     def on_step(self, run: RunView) -> None:
         step = self._step
-        step.verdicts = [guard.read(run.tracked) for guard in self._guards]
-        for verdict in step.verdicts:
-            run.log(verdict.metrics)
-        if not step.checked and run.step % self.patience == 0:
+        if self._guards:
+            step.verdicts = [guard.read(run.tracked) for guard in self._guards]
+            for verdict in step.verdicts:
+                run.log(verdict.metrics)
+        if self._has_scaler and not step.checked and run.step % self.patience == 0:
             self._look_at_the_scale(run)
         if step.checked or step.logged is not None or step.verdicts:
             step.number, self._step = run.step, _Step()

@@ -1,11 +1,14 @@
 """Shows how the run is doing."""
 
+import itertools
 import math
+import operator
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from pillion import console
 from pillion.events import End, Epoch, Event, Metrics, Position, Skip
@@ -61,18 +64,21 @@ class Progress(Sink):
 
     def write(self, events: Sequence[Event]) -> None:
         schedule, line = self._schedule, self._line
-        for event in events:
-            if event.step > self._due_after:  # only now are all of that step's scores in
-                self._say()
-            if line and type(event) is Metrics and event.time - self._opened >= _LAST_LINE_SECONDS:
-                self._window.metrics, self._opened = {}, event.time
-            self._pace.see(event)
-            self._window.add(event)
-            self._skipped += isinstance(event, Skip)
-            if line:
-                self._recent.add(event)
-            elif (schedule.steps or schedule.epochs) and self._is_due(event):
-                self._due_after = event.step
+        counts = not line and bool(schedule.steps or schedule.epochs)
+        for kind, alike in itertools.groupby(events, type):
+            if kind is Metrics and not counts:
+                self._see_metrics(cast("list[Metrics]", list(alike)))
+                continue
+            for event in alike:
+                if event.step > self._due_after:  # only now are all of that step's scores in
+                    self._say()
+                self._pace.see(event)
+                self._window.add(event)
+                self._skipped += kind is Skip
+                if line:
+                    self._recent.add(event)
+                elif counts and self._is_due(event):
+                    self._due_after = event.step
         now = time.monotonic()
         if line:
             self._draw(line, now)
@@ -81,6 +87,15 @@ class Progress(Sink):
 
     def flush(self) -> None:
         self._say(last=True)
+
+    def _see_metrics(self, events: list[Metrics]) -> None:
+        self._pace.see(max(events, key=operator.attrgetter("step")))
+        if self._line:
+            self._recent.add_metrics(events)
+            if events[0].time - self._opened >= _LAST_LINE_SECONDS:
+                self._window.clear(scores=False)
+                self._opened = events[0].time
+        self._window.add_metrics(events)
 
     def _is_due(self, event: Event) -> bool:
         if isinstance(event, Epoch):
@@ -110,7 +125,8 @@ class Progress(Sink):
 
         self._latest.update((name, each.mean) for name, each in self._recent.metrics.items())
         if now - self._renewed >= _BAR_SECONDS:
-            self._recent.metrics, self._renewed = {}, now
+            self._recent.clear(scores=False)
+            self._renewed = now
         width, share = line.width, self._pace.share()
         metrics = {name: number(mean) for name, mean in self._latest.items()}
         figures = [console.printable(each) for each in self._figures(metrics, self._recent.scores)]
@@ -148,18 +164,20 @@ class _Pace:
             return
         if event.time < self._marks[0][0] - 0.001:  # from before this loop
             return
-        if isinstance(event, Position):
+        if type(event) is Position:
             self._position = event
             self._marks.append((event.time, event.step, _epochs(event, event.step)))
             while len(self._marks) > 2 and event.time - self._marks[1][0] > _RATE_SECONDS:
                 self._marks.popleft()
-        elif isinstance(event, Epoch):
+        elif type(event) is Epoch:
             at = self._position
             self._position = Position(
                 step=event.step, epoch=event.epoch, batch=0, batches=at.batches, steps=at.steps, epochs=at.epochs
             )
-        if event.step > self.step or isinstance(event, End):
-            self._time, self.step = event.time if event.step > self.step else self._time, event.step
+        if event.step > self.step:
+            self._time, self.step = event.time, event.step
+        elif type(event) is End:
+            self.step = event.step
 
     def share(self) -> float | None:
         at = self._position

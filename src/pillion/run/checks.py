@@ -20,7 +20,7 @@ Measured = dict[tuple[str, float], tuple[weakref.ref[Any], Any, float]]
 
 
 class PendingUpdate:
-    """A check fills `measured`. The update, which `is_final`, takes from it the norms that still hold."""
+    """A check fills `measured`, if given. The update, which `is_final`, takes from it the norms that still hold."""
 
     def __init__(
         self,
@@ -32,12 +32,16 @@ class PendingUpdate:
         is_final: bool = False,
     ) -> None:
         self._tracked, self._loss, self._of, self._grad_norm = tracked, loss, of, grad_norm
-        self._measured, self._is_final = {} if measured is None else measured, is_final
+        self._measured, self._is_final = measured, is_final
         self._norms: dict[float, dict[str, float]] = {}
 
     @cached_property
     def loss(self) -> float | None:
         return None if self._loss is None else float(to_number(self._loss, "The loss given to run.check"))
+
+    @property
+    def has_norms(self) -> bool:
+        return bool(self._norms)
 
     @property
     def subject(self) -> str:
@@ -62,10 +66,10 @@ class PendingUpdate:
     def norms(self, order: float = 2) -> dict[str, float]:
         if order not in self._norms:
             found: dict[str, float] = {}
-            unknown = defaultdict(list)
+            unknown, measured = defaultdict(list), self._measured
             for gradient in self._gradients:
                 if framework := registry.of_array(gradient.array):
-                    norm = self._recall(framework, gradient, order)
+                    norm = _recall(measured, framework, gradient, order) if measured else None
                     found[gradient.name] = math.nan if norm is None else norm
                     if norm is None:
                         unknown[framework].append(gradient)
@@ -73,16 +77,10 @@ class PendingUpdate:
                 norms = framework.norms([each.array for each in gradients], order).tolist()
                 for gradient, norm in zip(gradients, norms, strict=True):
                     found[gradient.name] = true = norm / gradient.scale if gradient.scale else math.nan
-                    if not self._is_final and (revision := _revision(framework, gradient)):
-                        self._measured[gradient.name, order] = weakref.ref(gradient.array), revision, true
+                    if measured is not None and not self._is_final and (revision := _revision(framework, gradient)):
+                        measured[gradient.name, order] = weakref.ref(gradient.array), revision, true
             self._norms[order] = found
         return self._norms[order]
-
-    def _recall(self, framework: Framework, gradient: Gradient, order: float) -> float | None:
-        if known := self._measured.pop((gradient.name, order), None):
-            array, revision, norm = known
-            return norm if array() is gradient.array and revision == _revision(framework, gradient) else None
-        return None
 
     @cached_property
     def _gradients(self) -> list[Gradient]:
@@ -96,6 +94,13 @@ class PendingUpdate:
             raise UsageError("run.check(of=...) takes an optimizer, a module or a tree of gradients, and got no array.")
         scale = self._tracked.loss_scale() or 1.0
         return [Gradient(dotted(array.path[1:] or array.path), array.value, scale) for array in arrays]
+
+
+def _recall(measured: Measured, framework: Framework, gradient: Gradient, order: float) -> float | None:
+    if known := measured.pop((gradient.name, order), None):
+        array, revision, norm = known
+        return norm if array() is gradient.array and revision == _revision(framework, gradient) else None
+    return None
 
 
 def _revision(framework: Framework, gradient: Gradient) -> tuple[int, float] | None:

@@ -37,13 +37,16 @@ class Loops:
 
     def boundary(self, budget: Budget) -> bool:
         """The state is whole: ask the plugins, then act on the requests. False when the loop is to end."""
-        session, cursor = self._session, self._session.cursor
+        session = self._session
+        cursor, window, view = session.cursor, session.window, session.view
         if self._phases.departure:
             self._phases.settle()
-        session.close_window()
+        if window.values or window.media:
+            session.close_window()
         for hook in session.hooks.on_boundary:
-            hook(session.view)
-        session.close_window()
+            hook(view)
+        if window.values or window.media:
+            session.close_window()
         session.previous = cursor.step, cursor.epoch
         if cursor.step >= self._vigil.review_at:
             self._vigil.review()
@@ -133,22 +136,22 @@ class Loops:
                 return False
             began = time.perf_counter()
             items = current.items()
-            item = next(items, _END) if accumulate is None else list(itertools.islice(items, accumulate)) or _END
+            item: Any = (list(itertools.islice(items, accumulate)) or _END) if accumulate else next(items, _END)
             if item is _END:
                 return True
             session.in_step = True
-            if session.hooks.on_item:
-                self._show_items(item if accumulate else [item], time.perf_counter() - began)
+            waited = time.perf_counter() - began
+            for hook in session.hooks.on_item:
+                if accumulate is None:
+                    hook(session.view, item, waited)
+                else:
+                    for index in range(len(item)):  # a variable would keep the last one alive
+                        hook(session.view, item[index], waited / len(item))
             for hook in session.hooks.on_step_start:
                 hook(session.view)
             yield item
             del item  # or the last batch would live on while the next is loaded
             self._phases.complete_step()
-
-    def _show_items(self, items: Any, waited: float) -> None:
-        for hook in self._session.hooks.on_item:
-            for item in items:
-                hook(self._session.view, item, waited / len(items))
 
     def _is_at_its_end(self, current: passes.Pass) -> bool:
         """A budget of steps that ends just as the data does completes that epoch."""

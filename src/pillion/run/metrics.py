@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ class Mean:
 def to_number(value: Any, name: str) -> Number:
     """Never waits for a device, and keeps no graph alive."""
     framework = registry.of_array(value)
+    if framework and (number := framework.float_at_hand(value)) is not None:
+        return number
     if framework and math.prod(value.shape) != 1:
         raise UsageError(
             f"{name} has the shape {tuple(value.shape)}, and a metric is one number. Pass its mean, or wrap it in "
@@ -115,11 +117,16 @@ class Window:
 
     def add(self, metrics: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
         values = self.values
+        if not (values or prefix) and _is_plain(metrics):
+            values.update(metrics)
+            return
         for key, value in metrics.items():
             name = key if not prefix and type(key) is str else f"{prefix}{key}"
             if type(value) is float:
                 pass
-            elif (type(value) is int or registry.of_array(value)) and not isinstance(value, str):
+            elif (framework := registry.of_array(value)) and (number := framework.float_at_hand(value)) is not None:
+                value = number
+            elif (framework or type(value) is int) and not isinstance(value, str):
                 value = to_number(value, name)  # before the tests for abstract classes, which are slow
             else:
                 if isinstance(value, Mapping):
@@ -157,19 +164,26 @@ class Window:
         self.media = [each for each in self.media if names is not None and each.name not in names]
         self.scored &= self.values.keys()
 
-    def close(self, step: int) -> tuple[list[Event], Values]:
+    def close(self, step: int, record: Callable[[Event], None]) -> Values:
         values, self.values = self.values, {}
         if not self.scored and not self.media:
-            return [Metrics(step=step, values=values)], Values(values)
-        logged = {name: value for name, value in values.items() if name not in self.scored}
-        events: list[Event] = [Metrics(step=step, values=logged)] if logged else []
+            record(Metrics(step=step, values=values))
+            return Values(values)
+        if logged := {name: value for name, value in values.items() if name not in self.scored}:
+            record(Metrics(step=step, values=logged))
         if self.scored:
-            events.append(
-                Scores(step=step, values={name: each for name, each in values.items() if name in self.scored})
-            )
-        events += [replace(each, step=step) for each in self.media]
+            record(Scores(step=step, values={name: each for name, each in values.items() if name in self.scored}))
+        for each in self.media:
+            record(replace(each, step=step))
         self.media, self.scored = [], set()
-        return events, Values(values)
+        return Values(values)
+
+
+def _is_plain(metrics: Mapping[Any, Any]) -> bool:
+    for name, value in metrics.items():  # noqa: SIM110  a generator would take twice as long
+        if type(value) is not float or type(name) is not str:
+            return False
+    return True
 
 
 def _term(value: Any, name: str) -> Number:

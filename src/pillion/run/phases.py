@@ -132,7 +132,8 @@ class Phases:
             session.journal.append(position)
 
     def complete_step(self) -> None:
-        session, cursor = self._session, self._session.cursor
+        session = self._session
+        cursor = session.cursor
         cursor.step += 1
         cursor.batch += cursor.in_pass
         session.in_step = False

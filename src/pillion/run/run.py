@@ -185,8 +185,9 @@ class Run:
         """Record metrics for the step in progress. Never waits for a device."""
         window = self._keeper.for_logging().session.window
         if mapping is not None:
-            window.add(_as_mapping(mapping, "run.log"))
-        window.add(metrics)
+            window.add(mapping if type(mapping) is dict else _as_mapping(mapping, "run.log"))
+        if metrics:
+            window.add(metrics)
 
     def score(self, mapping: Mapping[str, Any] | None = None, /, **metrics: Any) -> None:
         """`log` for evaluation results, which plugins act on at once."""

@@ -56,7 +56,9 @@ class Session:
         self.group = tracked.group = options.group
         self.requests = Requests()
         self._notices: deque[str] = deque()
-        self._measured: Measured = {}
+        self._measured: Measured | None = {}
+        """None for as long as there have been updates, and no plugin has asked one for its norms."""
+        self._wants_norms = False
         self._said: set[str] = set()
         self.attempt = Attempt(options, self.warn_soon)
         self.journal, origin = self.attempt.journal, self.attempt.origin
@@ -134,7 +136,8 @@ class Session:
                 hook(self.view, scores)
 
     def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
-        self._measured.clear()
+        if self._measured:
+            self._measured.clear()
         update = self._pending(loss, of, grad_norm)
         reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
         if self.group.size > 1 and any(failed for (failed,) in self.group.exchange([bool(reasons)])):
@@ -157,12 +160,14 @@ class Session:
             update = self._pending(None, optimizer, None, is_final=True)
             for hook in self.hooks.on_update:
                 hook(self.view, update, name)
+            if not self._wants_norms:
+                self._wants_norms = update.has_norms
+                self._measured = (self._measured or {}) if update.has_norms else None
 
     def close_window(self) -> None:
-        if self.window.values or self.window.media:
-            events, values = self.window.close(self.stamp)
-            for event in events:
-                self.journal.append(event)
+        window = self.window
+        if window.values or window.media:
+            values = window.close(self.cursor.step + self.in_step, self.journal.append)
             if self.auditor.active:
                 self.report(self.auditor.see(self.stamp, values))
             for hook in self.hooks.on_metrics:

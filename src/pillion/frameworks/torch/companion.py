@@ -149,7 +149,7 @@ class TorchCompanion(Companion):
         found: dict[int, torch.Tensor] = {}
         for source in sources:
             if isinstance(source, Optimizer):
-                found.update((id(each), each) for group in source.param_groups for each in group["params"])
+                found |= {id(each): each for group in source.param_groups for each in group["params"]}
             elif (module := modules.unwrap(source)) is not None:
                 found.update((id(each), each) for each in module.parameters())
             elif isinstance(source, torch.Tensor) and source.requires_grad and source.is_leaf:

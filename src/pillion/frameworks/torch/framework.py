@@ -87,6 +87,13 @@ class Torch(Framework):
         device = next((array.device for array in arrays if array.is_cuda), None)
         return functools.partial(cuda.pin, device) if device else None
 
+    def float_at_hand(self, array: Any) -> float | None:
+        try:
+            value = array.item() if type(array) is torch.Tensor and array.is_cpu else None
+        except RuntimeError:  # several elements
+            return None
+        return value if type(value) is float else None
+
     def number(self, array: Any) -> float | Pending:
         if distributed.is_dtensor(array):
             if not all(placement.is_replicate() for placement in array.placements):

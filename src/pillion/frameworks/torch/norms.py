@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from pillion.frameworks.torch import internals, tensors
 
-_WORTH_A_DOT = 1 << 14
+_WORTH_A_DOT, _WORTH_TWO_KERNELS = 1 << 14, 1 << 21
+"""Elements of one tensor, and of all. With fewer, fetching a second kernel's code costs more than it saves."""
 _DOT_TYPES = (torch.float32, torch.float64)
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -18,25 +19,28 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 @torch.no_grad()
 def norms(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:
     dense = [array.coalesce().values() if array.is_sparse else array for array in arrays]
-    found = np.zeros(len(dense))
+    found, sizes = [0.0] * len(dense), [array.numel() for array in dense]
+    dots = order == 2 and sum(sizes) >= _WORTH_TWO_KERNELS
     batches = defaultdict(list)
-    for index, array in enumerate(dense):
-        if array.numel() >= _WORTH_A_DOT and order == 2 and array.is_cpu and array.dtype in _DOT_TYPES:
+    for index, (array, size) in enumerate(zip(dense, sizes, strict=True)):
+        if dots and size >= _WORTH_A_DOT and array.is_cpu and array.dtype in _DOT_TYPES:
             # On the CPU a dot product runs at the speed of memory, twice as fast as torch's norm.
             flat = _flat(array)
             found[index] = torch.dot(flat, flat).item() ** 0.5
-        elif array.numel():
-            batches[array.device, array.dtype].append(index)
-    for (device, dtype), indices in batches.items():
-        batch = [
-            dense[index] if dtype.is_floating_point or dtype.is_complex else dense[index].float() for index in indices
-        ]
+        elif size:
+            batches[array.is_cpu or array.device, array.dtype].append(index)
+    for (_, dtype), indices in batches.items():
+        is_integer = not (dtype.is_floating_point or dtype.is_complex)
+        batch = [dense[index].float() if is_integer else dense[index] for index in indices]
         # Under a loss scale, a float16 result would overflow at every step. On the CPU, widening would copy.
-        wider = torch.float32 if dtype in _HALF_TYPES and device.type == "cuda" else None
-        found[indices] = tensors.as_float64(torch.stack(internals.norm_of_each(batch, order, wider)))
-    for position in np.flatnonzero(np.isinf(found)):  # the squares of finite values can overflow
-        found[position] = _scaled_norm(dense[position], order)
-    return found
+        wider = torch.float32 if dtype in _HALF_TYPES and batch[0].is_cuda else None
+        each = internals.norm_of_each(batch, order, wider)
+        values = map(torch.Tensor.item, each) if batch[0].is_cpu else torch.stack(each).tolist()
+        for index, value in zip(indices, values, strict=True):
+            found[index] = value
+    if math.inf in found:  # the squares of finite values can overflow
+        found = [_scaled_norm(dense[index], order) if each == math.inf else each for index, each in enumerate(found)]
+    return np.array(found, np.float64)
 
 
 def _scaled_norm(array: torch.Tensor, order: float) -> float:
