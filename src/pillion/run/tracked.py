@@ -125,6 +125,7 @@ class Tracked:
             self.signatures[name] = saved.get(name, signature)
             (self._as_built.add if self.signatures[name] == signature else self._as_built.discard)(name)
 
+    @files.without_collection()
     def encode(self, names: Collection[str] | None = None) -> dict[str, Part]:
         return {
             name: encode(value, name, self) for name, value in self.things.items() if names is None or name in names

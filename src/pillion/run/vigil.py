@@ -7,6 +7,7 @@ from pillion.run.saving import Saver
 from pillion.run.session import Session
 from pillion.state import survey
 from pillion.state.encode import LiveArray, Part
+from pillion.store import files
 
 _REVIEWS = (1, 16, 256)
 
@@ -18,6 +19,7 @@ class Vigil:
         self._first_step = 0
         self.review_at: float = float("inf")
 
+    @files.without_collection()
     def begin(self) -> None:
         """The state is whole, and the loop is about to take its first step."""
         session, parts = self._session, self._session.tracked.encode()
@@ -31,6 +33,7 @@ class Vigil:
         if owner := session.attempt.owner:
             owner.environment.update(session.tracked.parameter_counts(parts))
 
+    @files.without_collection()
     def review(self) -> None:
         """Optimizer state appears with the first update, so only now is the size of a checkpoint known."""
         done = self._session.cursor.step - self._first_step
@@ -42,6 +45,7 @@ class Vigil:
         if done >= _REVIEWS[-1]:
             self.require_change()
 
+    @files.without_collection()
     def require_change(self) -> None:
         before, self._digests = self._digests, {}
         steps = self._session.cursor.step - self._first_step

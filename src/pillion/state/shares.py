@@ -59,8 +59,10 @@ class Share:
             for array in part.arrays.values():
                 framework, value, spec = array.framework, array.value, array.spec
                 address = framework.address(value, spec)
-                identity = (address, spec.dtype, spec.shape) if address else framework.identity(value)
-                if (first := seen.setdefault(identity, array)) is not array:
+                first = seen.setdefault(address or (framework.identity(value),), array)
+                if first is not array and address and first.spec != spec:  # such as a matrix and its first row
+                    first = seen.setdefault((address, spec.dtype, spec.shape), array)
+                if first is not array:
                     self._first_of[array] = first
                 elif address or (shards := framework.shards(value, turn=len(seen))) is None:
                     self.pieces.append(Piece(array, value, spec, address))
