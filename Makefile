@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Byte code is written at the first import, since compiling every installed file takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test pytest chaos lint format surface bench
+.PHONY: help demo test pytest chaos lint format docs surface bench
 
 help: ## List these commands
 	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
@@ -12,7 +12,7 @@ help: ## List these commands
 demo: .venv/.demo ## Train, get killed three times, and end with the plain loop's weights
 	$(BIN)/python examples/demo.py
 
-test: lint pytest ## Run the linters and all tests
+test: lint docs pytest ## Run the linters, build the manual and run all tests
 
 pytest: .venv/.dev ## Run the tests alone
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -30,8 +30,12 @@ format: .venv/.dev ## Format the code and sort its imports
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+docs: .venv/.dev ## Rewrite the reference from the code, and build the manual into site/
+	$(BIN)/python -m tools.reference
+	$(BIN)/mkdocs build
+
 surface: .venv/.dev ## Rewrite the listing of the public surface, after adding to it
-	$(BIN)/python tools/surface.py > tests/public_surface.txt
+	$(BIN)/python -m tools.surface > tests/public_surface.txt
 
 bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the table in docs/performance.md
 	.venv-peers/bin/python benchmarks/suite.py

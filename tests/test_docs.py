@@ -1,16 +1,20 @@
-"""Every Python example in the docs runs: a page's blocks in order, in one namespace, in an empty folder."""
+"""The examples in the docs run: a page's Python blocks in order, in one namespace, in an empty folder; the commands."""
 
 import os
 import re
+import shlex
 import sys
 import types
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pillion
+from tests.cli.shell import call
 from tests.harness import in_child
+from tools import surface
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,6 +38,48 @@ def run_page(page, folder):
 def test_the_examples_run(page, tmp_path):
     outcome = in_child(run_page, page, tmp_path)
     assert outcome.code == 0, outcome.output
+
+
+def run_the_first_example(folder, epochs):
+    os.chdir(folder)
+    exec(blocks_of(PAGES[0])[0].replace("run.epochs(10)", f"run.epochs({epochs})"), {})
+
+
+def test_the_first_example_says_what_the_first_page_shows(tmp_path):
+    shown = (ROOT / "docs/start.md").read_text()
+    for epochs in (10, 10, 11):
+        outcome = in_child(run_the_first_example, tmp_path, epochs)
+        first_line = next(line for line in outcome.output.splitlines() if line.startswith("pillion: "))
+        assert outcome.code == 0 and first_line in shown, outcome.output
+
+
+def commands_in_the_docs():
+    blocks = (
+        re.findall(r"^```(?:sh|console)\n(.*?)^```", each.read_text(), re.MULTILINE | re.DOTALL) for each in PAGES
+    )
+    lines = re.findall(r"^(?:\$ )?pillion (.*)", "".join(map("".join, blocks)), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_the_commands_run(tmp_path, monkeypatch):
+    """Those that need a script or a tracker have tests of their own, and are only parsed."""
+    monkeypatch.chdir(tmp_path)
+    plugins = [pillion.Checkpoint(every=4), pillion.KeepBest(metric="val/loss", mode="min")]
+    for name in ("a", "b", "first"):
+        with pillion.Run(f"runs/{name}", config={"name": name}, plugins=plugins) as run:
+            s = run.track(model={"w": np.ones(2)})
+            for step in run.steps(5):
+                s.model["w"] += 1
+                run.log(loss=step)
+            run.score(val={"loss": 1, "accuracy": 1})
+    commands = commands_in_the_docs()
+    assert len(commands) > 10
+    for name, *arguments in commands:
+        if name in ("drill", "replay", "sync"):
+            surface.commands()[name].make_context(name, arguments)
+        else:
+            result = call(name, *arguments)
+            assert result.code == (1 if name == "pause" else 0), (name, arguments, result)  # no run is live
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     members: tuple["Entry", ...] = ()
     is_field: bool = False
     bases: tuple[str, ...] = ()
+    thing: Any = None
 
     def takes(self, member: "Entry") -> bool:
         """Whether the member is a field that the constructor's signature shows already."""
@@ -49,7 +50,7 @@ def entries() -> dict[str, Entry]:
         things |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
     things |= {kind.__name__: kind for kind in RETURNED}
     public = {thing for thing in things.values() if inspect.isclass(thing)}
-    return {name: _entry(name, thing, public) for name, thing in things.items()}
+    return {name: _entry(name, thing, public)._replace(thing=thing) for name, thing in things.items()}
 
 
 def commands() -> dict[str, Any]:
@@ -61,6 +62,10 @@ def commands() -> dict[str, Any]:
 def usage(name: str, command: Any) -> str:
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     return " ".join(filter(None, ["pillion", name, *map(spelling, arguments)]))
+
+
+def options(command: Any) -> list[Any]:
+    return [each for each in command.params if each.param_type_name == "option"]
 
 
 def spelling(parameter: Any) -> str:
@@ -85,9 +90,8 @@ def listing() -> str:
         lines += [f"    .{member.name}{member.form}" for member in entry.members if not entry.takes(member)]
     for name, command in commands().items():
         lines.append(f"$ {usage(name, command)}")
-        for option in command.params:
-            if option.param_type_name == "option":
-                lines.append(f"    {spelling(option)}" + (f" ({remark(option)})" if remark(option) else ""))
+        for option in options(command):
+            lines.append(f"    {spelling(option)}" + (f" ({remark(option)})" if remark(option) else ""))
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Appends captured values to a file. `docs/captures.md` describes the format."""
+"""Appends captured values to a file. `docs/format.md` describes the format."""
 
 import fnmatch
 import itertools

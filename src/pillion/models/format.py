@@ -1,4 +1,4 @@
-"""Reads any safetensors file, and writes those that describe themselves. `docs/models.md` has the format."""
+"""Reads any safetensors file, and writes those that describe themselves. `docs/format.md` has the format."""
 
 import contextlib
 import functools
