@@ -4,9 +4,10 @@ import functools
 import multiprocessing
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import safetensors.torch
 import saving
@@ -35,8 +36,15 @@ def size_of(state):
 
 
 def one_copy(size):
-    source, target = torch.rand(size // 4), torch.ones(size // 4)
-    return lambda *_: {"blocked": sorted(timed(lambda: target.copy_(source)) for _ in range(3))[1]}
+    """The faster of torch's own copy and a `memmove` on each core."""
+    source, target, cores = torch.rand(size // 4), torch.ones(size // 4), torch.get_num_threads()
+
+    def by_threads():
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(np.copyto, np.array_split(target.numpy(), cores), np.array_split(source.numpy(), cores)))
+
+    ways = (lambda: target.copy_(source), by_threads)
+    return lambda *_: {"blocked": min(sorted(timed(way) for _ in range(3))[1] for way in ways)}
 
 
 def with_pillion(state, folder, *, restore=True):

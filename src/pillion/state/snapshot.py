@@ -16,7 +16,7 @@ from pillion.store.commit import Contents
 from pillion.store.dtypes import Bytes, Finiteness
 from pillion.store.late import LateCopies
 from pillion.store.manifest import PartRecord
-from pillion.store.staging import Pin, Staging
+from pillion.store.staging import Pin, Staging, copy_now
 from pillion.store.streams import BLOCK
 
 _SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on the call than on the bytes
@@ -115,7 +115,7 @@ class Snapshot:
 
     def _read(self, run: Sequence[Piece]) -> Iterator[Bytes]:
         end = run[-1].start + run[-1].spec.nbytes
-        live = None if self._late else dtypes.as_bytes(run[0].array.framework.to_numpy(run[0].value))
+        live = None if self._late else _bytes_of(run[0])
         for start in range(run[0].start, end, BLOCK):
             if self._abandoned.is_set():
                 raise InterruptedError("the save was abandoned")
@@ -147,18 +147,35 @@ def _copy(files: Sequence[File], context: Context, staging: Staging) -> LateCopi
     for piece in pieces:
         if piece.address and piece.spec.nbytes < _SMALL:
             _memmove(base + piece.start, piece.address, piece.spec.nbytes)
+            piece.value = None
         else:
             others.append(piece)
-    held: list[tuple[int, Bytes]] = []
-    for framework, own in _by_framework(others).items():
-        large = [each for each in own if each.spec.nbytes >= _SMALL]
-        views = context.companion(framework.name).hold([each.value for each in large], staging.hurry)
-        held += [(each.start, view) for each, view in zip(large, views, strict=True) if view is not None]
-        starts = {start for start, _ in held}
-        own = [each for each in own if each.spec.nbytes and each.start not in starts]
-        framework.copy_out([each.value for each in own], [memory[each.start :][: each.spec.nbytes] for each in own])
-    for start, view in sorted(held, key=lambda pair: pair[0]):
-        late.add(view, start)
-    for piece in pieces:
+    held = _hold(others, context, staging)
+    _copy_now([each for each in others if each.spec.nbytes and each.start not in held], memory)
+    for start in sorted(held):
+        late.add(held[start], start)
+    for piece in others:
         piece.value = None
     return late
+
+
+def _hold(pieces: Sequence[Piece], context: Context, staging: Staging) -> dict[int, Bytes]:
+    """By their places, the bytes that cannot change before they have been copied."""
+    held = {}
+    for framework, own in _by_framework([each for each in pieces if each.spec.nbytes >= _SMALL]).items():
+        views = context.companion(framework.name).hold([each.value for each in own], staging.hurry)
+        held.update({each.start: view for each, view in zip(own, views, strict=True) if view is not None})
+    return held
+
+
+def _copy_now(pieces: Sequence[Piece], memory: Bytes) -> None:
+    def place(piece: Piece) -> Bytes:
+        return memory[piece.start : piece.start + piece.spec.nbytes]
+
+    copy_now([(place(each), _bytes_of(each)) for each in pieces if each.address])
+    for framework, own in _by_framework([each for each in pieces if not each.address]).items():
+        framework.copy_out([each.value for each in own], [place(each) for each in own])
+
+
+def _bytes_of(piece: Piece) -> Bytes:
+    return dtypes.as_bytes(piece.array.framework.to_numpy(piece.value))

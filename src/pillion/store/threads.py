@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-CORES = min(4, os.cpu_count() or 1)
+CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 """More add little where memory is the limit, and the machine has other ranks and loader workers to run."""
 WORTH_A_THREAD = 1 << 20
 """Below this many bytes, handing work over costs more than doing it."""
