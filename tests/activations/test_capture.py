@@ -38,6 +38,8 @@ class Net(nn.Module):
 
 
 X = torch.tensor([1.5, -2.0])
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript")
+needs_whole_graph = pytest.mark.xfail(torch.__version__ < "2.7", reason="in torch 2.6, `capture` breaks the graph")
 
 
 def test_scopes_nest_and_values_come_back_in_call_order(tmp_path):
@@ -149,6 +151,7 @@ def test_an_exception_turns_capture_off_and_keeps_what_was_recorded(tmp_path):
     assert lists(tmp_path) == {"a/x": [1], "x": [3]}
 
 
+@needs_whole_graph
 def test_a_model_that_is_already_compiled_gives_values_and_stays_compiled(tmp_path):
     graphs = []
     model = torch.compile(Net(), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -162,6 +165,7 @@ def test_a_model_that_is_already_compiled_gives_values_and_stays_compiled(tmp_pa
     assert lists(tmp_path) == {"first": [[1.5, -2.0]], "net/hidden": [[1.5, -2.0]]}
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_model_works_and_never_silently_gives_nothing(tmp_path):
     scripted = torch.jit.script(Net())
@@ -178,7 +182,9 @@ def _compile_first(how):
     return model(X).tolist()
 
 
-@pytest.mark.parametrize("how", ["script", "compile"])
+@pytest.mark.parametrize(
+    "how", [pytest.param("script", marks=needs_torchscript), pytest.param("compile", marks=needs_whole_graph)]
+)
 def test_a_compiler_can_be_the_first_to_use_the_names(how):
     outcome = in_child(_compile_first, how)
     assert outcome.value == [1.5, 0.0], outcome.output

@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from pillion.frameworks.torch import internals
+from pillion.frameworks.torch.capturing import is_scripted
 from pillion.frameworks.torch.modules import plain_names, unwrap
 
 
@@ -40,7 +41,7 @@ class Blame:
                     continue
                 plain = plain_names(root)
                 for path, module in root.named_modules():
-                    if not isinstance(module, torch.jit.ScriptModule):
+                    if not is_scripted(module):
                         name = (prefix + plain(f"{path}." if path else "")).removesuffix(".")
                         self.types[name] = type(module).__name__
                         before, after = functools.partial(self._enter, not path), functools.partial(self._leave, name)

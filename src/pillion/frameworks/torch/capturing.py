@@ -22,6 +22,11 @@ def is_compiled(value: Any) -> bool:
     return any(map(internals.is_compiled, modules))
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """torch is dropping TorchScript: 2.16 has the class, but no longer `torch.jit.script`."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
 def source(model: Any) -> Hashable:
     return id(model)
 
@@ -39,13 +44,13 @@ def readable(value: Any) -> contextlib.AbstractContextManager[Any]:
 def watching(model: Any, offer: Callable[[str, Any], None]) -> Iterator[None]:
     root = unwrap(model)
     assert root is not None
-    if isinstance(root, torch.jit.ScriptModule):
+    if is_scripted(root):
         raise UsageError("A TorchScript module runs no hooks. Capture from the Python model that it was made from.")
     plain = plain_names(root)
     # A wrapper and what it wraps share a plain name, and the inner one wins.
     modules = {plain(f"{name}.")[:-1]: module for name, module in root.named_modules() if name}
     modules.pop("", None)
-    if scripted := [name for name, module in modules.items() if isinstance(module, torch.jit.ScriptModule)]:
+    if scripted := [name for name, module in modules.items() if is_scripted(module)]:
         warn(f"TorchScript modules run no hooks, so these are not captured: {listing(scripted)}.")
     with contextlib.ExitStack() as hooks:
         for name in modules.keys() - scripted:
