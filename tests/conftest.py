@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,8 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
+    # The fork server has to find tests.warm, in whatever folder the test that starts it has gone to.
+    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])),
 )
 for name in [name for name in os.environ if name.startswith(("PILLION_", "SLURM_", "TORCHELASTIC_"))]:
     del os.environ[name]
@@ -30,6 +34,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--long"):
         for item in items:
             item.add_marker(pytest.mark.timeout(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch and JAX
 
 
 @pytest.fixture(scope="session")

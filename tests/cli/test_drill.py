@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 from pillion.run.rehearsal.places import Place, resume_points
+from tests.cli.shell import PILLION
+from tests.forking import python
 from tests.harness import folder_state
 
 SET_UP = """
@@ -92,8 +94,7 @@ def script(body):
 
 
 def drill(command, *options):
-    line = [sys.executable, "-m", "pillion", "drill", *map(str, options), "--", *command]
-    return subprocess.run(line, capture_output=True, text=True)
+    return python("-m", "pillion", "drill", *options, "--", *command)
 
 
 def assert_verdict(result, beginning, *phrases):
@@ -104,7 +105,7 @@ def assert_verdict(result, beginning, *phrases):
 
 
 def test_the_repaired_script_is_exact_in_four_starts():
-    result = drill([*script(FAULTY), "none"])
+    result = subprocess.run([*PILLION, "drill", "--", *script(FAULTY), "none"], capture_output=True, text=True)
     assert_verdict(result, "exact: the first 30 steps", "from step 7 and from step 17")
     assert len(result.stdout.splitlines()) == 2 and "\x1b" not in result.stdout + result.stderr
     assert len(noted("starts")) == 4
@@ -343,13 +344,14 @@ def test_a_command_that_does_not_exist_is_explained():
 
 def test_a_launcher_is_killed_with_a_script_that_it_gave_its_own_session():
     restarting = "import subprocess, sys\nwhile subprocess.call(sys.argv[1:], start_new_session=True): pass"
-    assert_verdict(drill([sys.executable, "-c", restarting, *script(FAULTY), "none"], "--steps", 2), "exact")
+    Path("launch.py").write_text(restarting)
+    assert_verdict(drill([sys.executable, "launch.py", *script(FAULTY), "none"], "--steps", 2), "exact")
     assert len(noted("starts")) == 3
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_drill_that_is_stopped_takes_the_script_with_it(number):
-    line = [sys.executable, "-m", "pillion", "drill", "--", *script("time.sleep(600)")]
+    line = [*PILLION, "drill", "--", *script("time.sleep(600)")]
     process = subprocess.Popen(line, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     while not noted("starts"):
         assert process.poll() is None

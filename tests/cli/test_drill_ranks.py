@@ -2,10 +2,9 @@
 
 import sys
 
-from tests.cli.shell import call
+from tests.forking import python
 from tests.ranks import free_port
 
-# Nine processes import torch, so this imports no more than it must.
 SCRIPT = """
 import sys
 import torch, torch.distributed as dist
@@ -28,8 +27,8 @@ def test_two_ranks_pass_a_drill_whose_kills_torchrun_does_not_undo(path, tmp_pat
     (script := tmp_path / "train.py").write_text(SCRIPT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    result = call("drill", "--steps=2", "--", *torchrun, *rendezvous, script, path)
-    assert result.code == 0, result.out + result.err
-    assert result.out.startswith("exact: the first 2 steps, bit for bit")
-    assert "resumes from step 1 " in result.out and "warned" not in result.out
+    result = python("-m", "pillion", "drill", "--steps=2", "--", *torchrun, *rendezvous, script, path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.startswith("exact: the first 2 steps, bit for bit")
+    assert "resumes from step 1 " in result.stdout and "warned" not in result.stdout
     assert not path.exists()
