@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import importlib
-import multiprocessing
 import random
 import warnings
 
@@ -13,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import pillion
 from tests import harness, toys
+from tests.chaos.fuzzing.haste import quick_runs
 
 PLACES = [2, 4, 7]
 """Steps count from 0, so these resume inside the first pass, after it, and inside the second."""
@@ -105,7 +104,7 @@ def attempts(path, *scripts_and_places):
     """The final state and the warnings of each attempt. An error in place of a kill lets them share one process."""
     results = []
     for script, place in scripts_and_places:
-        with warnings.catch_warnings(record=True) as caught, contextlib.suppress(Interrupted):
+        with quick_runs(), warnings.catch_warnings(record=True) as caught, contextlib.suppress(Interrupted):
             warnings.simplefilter("always")
             state = None
             plugins = [pillion.Checkpoint(every=[1, "1 epoch"])]
@@ -134,15 +133,3 @@ def warnings_of_resume(first, place, path, then=None):
     (_, at_first), (_, at_resume) = outcome.value
     assert at_first == []
     return at_resume
-
-
-def having_imported(module, check, *args):
-    """Run a check whose children are forked from a process that has paid for a slow import once."""
-    outcome = harness.Child(_having_imported, module, check, *args).wait(timeout=280)
-    assert outcome.code == 0, outcome.output
-
-
-def _having_imported(module, check, *args):
-    importlib.import_module(module)
-    harness._CONTEXT = multiprocessing.get_context("fork")
-    check(*args)

@@ -9,8 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests import harness, toys
-from tests.data.kinds import Buffered, Samples, batch, check_exact, having_imported, over
+from tests.data.kinds import Buffered, Samples, batch, check_exact, over
 from tests.data.test_replay import PERSISTENT, Cursor, Forgetful, Pending
+from tests.forking import forking
 
 
 def check_all(cases, folder):
@@ -71,7 +72,7 @@ def check_torchdata(folder):
 
 
 def test_stateful_data_loader(tmp_path):
-    having_imported("torchdata.stateful_dataloader", check_torchdata, tmp_path)
+    forking(check_torchdata, tmp_path, imports=["torchdata.stateful_dataloader"])
 
 
 def write_shards(folder):
@@ -135,7 +136,7 @@ def check_datasets(folder):
 
 
 def test_hugging_face_datasets(tmp_path):
-    having_imported("datasets", check_datasets, tmp_path)
+    forking(check_datasets, tmp_path, imports=["datasets"])
 
 
 def add_noise(index, rng):
@@ -184,7 +185,7 @@ def check_grain(folder):
 
 
 def test_grain(tmp_path):
-    having_imported("grain", check_grain, tmp_path)
+    forking(check_grain, tmp_path, imports=["grain"])
 
 
 def prepared():
@@ -194,4 +195,4 @@ def prepared():
 
 
 def test_a_loader_prepared_by_accelerate(tmp_path):
-    having_imported("accelerate.data_loader", check_all, {"prepared": over(prepared)}, tmp_path)
+    forking(check_all, {"prepared": over(prepared)}, tmp_path, imports=["accelerate.data_loader"])
