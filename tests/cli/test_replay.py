@@ -1,7 +1,6 @@
 """`pillion replay`, run as a user runs it."""
 
 import os
-import runpy
 import shlex
 import subprocess
 import sys
@@ -14,7 +13,8 @@ from torch import nn
 
 import pillion
 from pillion.frameworks.torch.blame import Blame
-from tests.harness import folder_state, in_child
+from tests.forking import python
+from tests.harness import folder_state
 
 TORCH = """
 import torch, pillion
@@ -66,6 +66,55 @@ with pillion.Run("run", plugins=[pillion.Checkpoint(every=4)]) as run:
         run.log(loss=loss)
 """
 
+NNX = """
+import jax.numpy as jnp, numpy as np, optax, pillion
+from flax import nnx
+
+class Root(nnx.Module):
+    def __call__(self, x):
+        return jnp.sqrt(100 - x**2)
+
+@nnx.jit
+def update(model, optimizer, x):
+    loss, gradients = nnx.value_and_grad(lambda model: model(x).mean())(model)
+    pillion.capture(gradients=gradients)
+    optimizer.update(model, gradients)
+    return loss
+
+rngs = nnx.Rngs(0)
+model = nnx.Sequential(nnx.Linear(1, 4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs), Root(), nnx.Linear(4, 1, rngs=rngs))
+optimizer = nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param)
+data = np.ones((7, 2, 1), np.float32)
+data[6, 1] = 1e6
+with pillion.Run("run", plugins=[pillion.Checkpoint(every=4)]) as run:
+    run.track(model=model, optimizer=optimizer)
+    for x in run.batches(data):
+        run.log(loss=update(model, optimizer, x))
+"""
+
+COMPILED = """
+import torch, pillion
+from torch import nn
+
+class Root(nn.Module):
+    def forward(self, x):
+        return (100 - x.square()).sqrt()
+
+torch.manual_seed(0)
+model = torch.compile(nn.Sequential(nn.Linear(1, 4), Root(), nn.Linear(4, 1)), backend="eager")
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+data = torch.ones(7, 2, 1)
+data[6, 1] = 1e6
+with pillion.Run("run", plugins=[pillion.Checkpoint(every=4)]) as run:
+    run.track(model=model, optimizer=optimizer)
+    for x in run.batches(data):
+        optimizer.zero_grad()
+        loss = model(x).mean()
+        loss.backward()
+        optimizer.step()
+        run.log(loss=loss)
+"""
+
 NUMPY = """
 import sys
 import numpy as np, pillion
@@ -89,27 +138,22 @@ def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def _execute(folder, flags):
-    os.chdir(folder)
-    sys.argv = ["train.py", *flags]
-    runpy.run_path("train.py", run_name="__main__")
-
-
 def train(source, *flags):
     Path("train.py").write_text(source)
-    return in_child(_execute, Path.cwd(), flags)
+    return python("train.py", *flags)
 
 
 def replay(step, *options, flags=()):
     before = folder_state("run")
-    line = ["replay", "run", "--step", str(step), *options, "--", sys.executable, "train.py", *flags]
-    result = subprocess.run([sys.executable, "-m", "pillion", *line], capture_output=True, text=True)
+    result = python(
+        "-m", "pillion", "replay", "run", "--step", step, *options, "--", sys.executable, "train.py", *flags
+    )
     assert folder_state("run") == before
     return result
 
 
 def test_a_nan_planted_in_one_layer_is_traced_to_it_with_its_batch():
-    assert "Diverged" in train(TORCH).output
+    assert "Diverged" in train(TORCH).stderr
     result = replay(137)
 
     assert result.returncode == 0, result.stderr
@@ -128,13 +172,32 @@ def test_a_nan_planted_in_one_layer_is_traced_to_it_with_its_batch():
 
 
 def test_a_jitted_equinox_model_is_traced_too():
-    assert train(JAX).code == 0
+    assert train(JAX).returncode == 0
     result = replay(7, "-o", "seven")
 
     assert result.stdout.startswith("step 7 reproduced the journal"), result.stdout + result.stderr
     assert "first non-finite output: NaN from layers.1" in result.stdout
     assert "non-finite gradients: layers.0.weight" in result.stdout
     assert pillion.open_captures("seven")["batch"][0].tolist() == [[1], [1e6]]
+
+
+def test_an_nnx_model_is_traced_inside_its_jitted_update():
+    train(NNX)
+    result = replay(7)
+
+    assert result.stdout.startswith("step 7 reproduced the journal: loss nan"), result.stdout + result.stderr
+    assert "first non-finite output: NaN from layers.2" in result.stdout
+    assert "non-finite gradients: layers.0.bias, layers.0.kernel, layers.3.kernel\n" in result.stdout
+    assert "non-finite after the step: model.layers.0.bias" in result.stdout
+
+
+def test_a_compiled_model_is_traced_under_its_plain_names():
+    train(COMPILED)
+    result = replay(7)
+
+    assert result.stdout.startswith("step 7 reproduced the journal: loss nan"), result.stdout + result.stderr
+    assert "first non-finite output: NaN from 1 (Root)\n" in result.stdout
+    assert "non-finite gradients: model.0.weight" in result.stdout
 
 
 def test_the_command_that_diverged_prints_finds_the_bad_sample():
@@ -172,7 +235,7 @@ def test_a_replay_that_differs_from_the_journal_says_where():
 
 
 def test_the_step_that_raised_gives_back_its_batch():
-    assert train(NUMPY, "fragile").code == 1
+    assert train(NUMPY, "fragile").returncode == 1
     result = replay(13, flags=["fragile"])
     assert "no values of it to compare; the steps up to 12 reproduced it" in result.stdout
     assert "the step raised KeyError: 'no such label'" in result.stdout

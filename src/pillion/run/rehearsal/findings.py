@@ -19,8 +19,9 @@ _WORDS = {Finiteness.NAN: "NaN", Finiteness.INFINITE: "inf"}
 def findings(folder: Path, facts: dict[str, Any]) -> list[str]:
     """`facts` is what the probe told."""
     captures = open_captures(folder, framework="numpy")
-    bad = [(name, worst) for name, value in captures.in_order() if (worst := _worst(value))]
-    gradients = list(dict.fromkeys(name.removeprefix(GRADIENTS) for name, _ in bad if _is_gradient(name)))
+    found = [(name, leaves) for name, value in captures.in_order() if (leaves := _nonfinite(value))]
+    bad = [(name, max(leaves.values())) for name, leaves in found]
+    gradients = list(dict.fromkeys(_gradient_names(found)))
     outputs = [(name, worst) for name, worst in bad if _is_activation(name)]
     if traced := facts["traced"]:
         outputs.sort(key=lambda each: traced.index(each[0]))
@@ -83,6 +84,15 @@ def _is_gradient(name: str) -> bool:
     return f"{name}/".startswith(GRADIENTS)
 
 
-def _worst(value: Any) -> Finiteness:
-    arrays = encode_values(value, "value", lenient=True).arrays.values()
-    return max((dtypes.finiteness(survey.content(each), each.spec.dtype) for each in arrays), default=Finiteness.FINITE)
+def _gradient_names(found: list[tuple[str, dict[str, Finiteness]]]) -> Iterator[str]:
+    for name, leaves in found:
+        if name.startswith(GRADIENTS):
+            yield name.removeprefix(GRADIENTS)
+        elif _is_gradient(name):  # one tree, from `pillion.capture(gradients=...)`
+            yield from leaves
+
+
+def _nonfinite(value: Any) -> dict[str, Finiteness]:
+    arrays = encode_values(value, "value", lenient=True).arrays
+    judged = {path: dtypes.finiteness(survey.content(each), each.spec.dtype) for path, each in arrays.items()}
+    return {path: worst for path, worst in judged.items() if worst}
