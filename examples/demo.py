@@ -33,9 +33,9 @@ def kill_after(command, path, step):
     with subprocess.Popen(command) as process:
         while process.poll() is None:
             with contextlib.suppress(pillion.PillionError):  # the folder is not there yet
-                if pillion.open(path).status == "running" and pillion.open(path).step >= step:
+                if (run := pillion.open(path)).status == "running" and run.step >= step:
                     process.kill()
-            time.sleep(0.02)
+            time.sleep(0.05)
     if process.returncode != -signal.SIGKILL:
         sys.exit(f"The script ended with status {process.returncode} before it could be killed.")
 

@@ -1,6 +1,7 @@
 """The cluster example under the real torchrun."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 import pillion
+from tests.forking import forking
 from tests.harness import frozen
 from tests.ranks import free_port
 
@@ -27,17 +29,22 @@ def torchrun(path):
 def wait_for_step(launcher, path, step):
     while launcher.poll() is None:
         with contextlib.suppress(pillion.PillionError):
-            if pillion.open(path).status == "running" and pillion.open(path).step >= step:
+            if (run := pillion.open(path)).status == "running" and run.step >= step:
                 return
-        time.sleep(0.02)
+        time.sleep(0.05)
     raise AssertionError("the job ended too early")
 
 
 def test_a_killed_rank_is_restarted_and_a_terminated_launcher_pauses(path, tmp_path):
+    forking(kill_then_terminate_then_finish, path, tmp_path, imports=["sklearn.datasets"])
+
+
+def kill_then_terminate_then_finish(path, tmp_path):
     assert torchrun(tmp_path / "whole").wait() == 0
     with torchrun(path) as launcher:
         wait_for_step(launcher, path, 30)
-        (victim,) = [each for each in psutil.Process(launcher.pid).children() if each.environ().get("RANK") == "1"]
+        main = json.loads((path / "attempts/0001/environment.json").read_text())["pid"]
+        (victim,) = [each for each in psutil.Process(launcher.pid).children() if each.pid != main]
         victim.kill()
         while not (path / "attempts/0002").exists():
             assert launcher.poll() is None

@@ -11,6 +11,7 @@ import jax
 import pytest
 
 import pillion
+from tests.forking import forking
 from tests.harness import PlainRun, frozen, history_of, in_child, sigkill
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -56,7 +57,12 @@ def with_pillion(name, flags, state_of, step=None, lines=0):
     return frozen(state_of(execute(name, flags)))
 
 
-def assert_survives(name, flags, state_of, folder, *, steps, kills):
+def assert_survives(name, flags, state_of, folder, **options):
+    forking(compare, name, flags, state_of, folder, **options)
+    return pillion.open(folder / "run")
+
+
+def compare(name, flags, state_of, folder, *, steps, kills):
     plain = in_child(plainly, name, [*flags, "--folder", folder / "plain"], state_of)
     assert plain.code == 0, plain.output
     state, history = plain.value
@@ -72,7 +78,6 @@ def assert_survives(name, flags, state_of, folder, *, steps, kills):
     assert "pillion: resumed" in last.output
     assert last.value == state
     assert history_of(folder / "run", history) == history
-    return pillion.open(folder / "run")
 
 
 def transformer_state(script):
@@ -94,7 +99,7 @@ def lora_state(script):
 @pytest.mark.timeout(900)  # the first time, it downloads the model
 def test_lora_fine_tuning(tmp_path):
     flags = ["--steps", 9, "--context", 8, "--batch-size", 1]
-    run = assert_survives("lora.py", flags, lora_state, tmp_path, steps=9, kills=2)
+    run = assert_survives("lora.py", flags, lora_state, tmp_path, steps=9, kills=2, imports=["peft"])
     saved = run.load("model", framework="numpy")
     assert len(saved) == 12 and all("lora_" in name and array.any() for name, array in saved.items())
     assert (run.path / "adapter" / "adapter_model.safetensors").is_file()
@@ -106,5 +111,5 @@ def gan_state(script):
 
 def test_the_gan(tmp_path):
     flags = ["--epochs", 4, "--batch-size", 256, "--width", 16]
-    run = assert_survives("gan.py", flags, gan_state, tmp_path, steps=28, kills=4)
+    run = assert_survives("gan.py", flags, gan_state, tmp_path, steps=28, kills=4, imports=["sklearn.datasets"])
     assert run.metric("distance").steps.tolist() == [7, 14, 21, 28]
