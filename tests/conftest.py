@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,14 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the whole fault campaign, not a slice of it")
 
 
+def pytest_configure(config):
+    """XLA's optimizer takes two thirds of a small JAX test's time, so only the long campaign pays for it."""
+    if not config.getoption("--long") and os.environ["JAX_PLATFORMS"] == "cpu":
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+        if version("jaxlib").startswith("0.10."):  # a release that lacks the flag would abort
+            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--long"):
         for item in items:
@@ -37,6 +47,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    from pillion.run import sources
+
+    # This file stands for the user's code. Each run in this process would copy a hundred test files, and mirror them.
+    sources._LIBRARIES.update(sys.modules.keys() - {__name__})
     gc.freeze()  # or each full collection walks through all of torch and JAX
 
 

@@ -10,10 +10,12 @@ from pillion.store import lineage, manifest
 
 gc.disable()  # each hole that a collection leaves is a page that every child would fill, and so copy
 for name in (
-    *("pytest", "hypothesis", "pynvml", "jax", "optax"),
+    *("pytest", "hypothesis", "pynvml", "fsspec.implementations.local", "PIL.PngImagePlugin"),
+    *("jax", "optax", "equinox", "flax.nnx"),
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
     *("torch.profiler._cupti_monitor", "tests.harness"),
     *("pillion.frameworks.numpy", "pillion.frameworks.torch", "pillion.frameworks.jax"),
+    *("pillion.cli.app", *pillion._HOMES.values()),  # the modules alone, so that a name can still have its first use
 ):
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
