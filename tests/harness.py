@@ -52,7 +52,7 @@ class Child:
             with contextlib.suppress(EOFError):
                 while self._reader.poll(timeout):
                     messages.append(self._reader.recv())
-            self.process.join(5)
+            self.process.join(30)
             hung = self.process.exitcode is None
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)

@@ -18,6 +18,7 @@ import pillion
 from pillion.plugins.sinks import tracker
 from tests import toys
 from tests.harness import attempt, reference, sigkill_once_saved
+from tests.waiting import is_alive, wait_until
 
 STEPS = 24
 HOSTILE = "</script> =1+1 [red] \x1b[2J"
@@ -43,14 +44,6 @@ def settle_in(home, **more):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(home)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return found
 
 
 def script(run, here):
@@ -87,15 +80,9 @@ def _plugins(home, make, variables):
 
 
 def _sigkill_once_followed(run):
-    process = wait_for(lambda: run._keeper.options.plugins[0]._process)
+    process = wait_until(lambda: run._keeper.options.plugins[0]._process)
     (run.path.parent / "sender").write_text(str(process.pid))
     sigkill_once_saved(run)
-
-
-def _has_ended(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def killed_three_times(path, make, **variables):
@@ -104,7 +91,7 @@ def killed_three_times(path, make, **variables):
     for place in (13, 10, 20):
         outcome = attempt(script, path, place, how=_sigkill_once_followed, plugins=plugins)
         assert (outcome.code, outcome.warnings) == (-signal.SIGKILL, []), outcome.output
-        wait_for(functools.partial(_has_ended, int((path.parent / "sender").read_text())))
+        wait_until(lambda: not is_alive((path.parent / "sender").read_text()))
     outcome = attempt(script, path, plugins=plugins)
     assert (outcome.code, outcome.warnings) == (0, []), outcome.output
     assert outcome.value == expected.state

@@ -6,16 +6,15 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from pillion.run.rehearsal.places import Place, resume_points
 from tests.cli.shell import PILLION
 from tests.forking import python
 from tests.harness import folder_state
+from tests.waiting import is_alive, wait_until
 
 SET_UP = """
 import os, sys, time
@@ -78,13 +77,6 @@ def noted(name):
         return []
     with open(name) as file:
         return file.read().splitlines()
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def script(body):
@@ -353,9 +345,7 @@ def test_a_launcher_is_killed_with_a_script_that_it_gave_its_own_session():
 def test_a_drill_that_is_stopped_takes_the_script_with_it(number):
     line = [*PILLION, "drill", "--", *script("time.sleep(600)")]
     process = subprocess.Popen(line, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    while not noted("starts"):
-        assert process.poll() is None
-        time.sleep(0.02)
+    wait_until(lambda: noted("starts"), process)
     process.send_signal(number)
     assert process.wait() != 0
 

@@ -26,6 +26,7 @@ from pillion.store.folder import RunFolder
 from tests.cli.shell import PILLION, call
 from tests.harness import Child, flip_byte, folder_state
 from tests.history.written import HOSTILE, replace_bytes
+from tests.waiting import wait_until
 
 READERS = ("ls", "show", "watch", "compare", "verify", "report")
 
@@ -45,13 +46,6 @@ def train_for_ever(path):
         for step in run.steps(None):
             run.log(loss=1 / (1 + step))
             time.sleep(0.002)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def on_a_terminal(*arguments, until=lambda shown: None, **variables):
@@ -81,7 +75,7 @@ def sweep(tmp_path, monkeypatch):
 @pytest.fixture
 def live(path):
     child = Child(train_for_ever, path)
-    wait_for(lambda: RunFolder(path).holds_run() and pillion.open(path).step > 2)
+    wait_until(lambda: RunFolder(path).holds_run() and pillion.open(path).step > 2)
     yield child
     child.process.kill()
     child.process.join()

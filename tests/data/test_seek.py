@@ -4,7 +4,6 @@ import functools
 import multiprocessing
 import os
 import random
-import time
 
 import numpy as np
 import psutil
@@ -24,6 +23,7 @@ from torch.utils.data import (
 import pillion
 from tests import harness, toys
 from tests.data.kinds import Samples, assert_exact, over, sample, warnings_of_resume
+from tests.waiting import is_alive, wait_until
 
 WORKERS = {"num_workers": 2}
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
@@ -350,20 +350,9 @@ def test_workers_end_when_the_script_is_killed(path, tmp_path):
     workers = [int(pid) for pid in pids.read_text().split()]
     assert len(workers) == 2
     try:
-        for _ in range(600):
-            if not (alive := [pid for pid in workers if _is_running(pid)]):
-                break
-            time.sleep(0.05)
-        assert alive == []
+        wait_until(lambda: not any(map(is_alive, workers)))
     finally:
         child.wait()
-
-
-def _is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_an_order_that_depends_on_timing_is_reported_at_the_start(path):

@@ -1,11 +1,9 @@
 """The cluster example under the real torchrun."""
 
-import contextlib
 import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +12,7 @@ import pillion
 from tests.forking import forking
 from tests.harness import frozen
 from tests.ranks import free_port
+from tests.waiting import wait_until
 
 SCRIPT = Path(__file__).parents[2] / "examples/cluster.py"
 
@@ -27,12 +26,7 @@ def torchrun(path):
 
 
 def wait_for_step(launcher, path, step):
-    while launcher.poll() is None:
-        with contextlib.suppress(pillion.PillionError):
-            if (run := pillion.open(path)).status == "running" and run.step >= step:
-                return
-        time.sleep(0.05)
-    raise AssertionError("the job ended too early")
+    wait_until(lambda: (run := pillion.open(path)).status == "running" and run.step >= step, launcher)
 
 
 def test_a_killed_rank_is_restarted_and_a_terminated_launcher_pauses(path, tmp_path):
@@ -46,9 +40,7 @@ def kill_then_terminate_then_finish(path, tmp_path):
         main = json.loads((path / "attempts/0001/environment.json").read_text())["pid"]
         (victim,) = [each for each in psutil.Process(launcher.pid).children() if each.pid != main]
         victim.kill()
-        while not (path / "attempts/0002").exists():
-            assert launcher.poll() is None
-            time.sleep(0.05)
+        wait_until((path / "attempts/0002").exists, launcher)
         wait_for_step(launcher, path, pillion.open(path).step + 25)
         launcher.terminate()
     paused = pillion.open(path)

@@ -7,7 +7,7 @@ import pytest
 import pillion
 from pillion.events import Metrics
 from pillion.run import sinks
-from tests.trackers import wait_for
+from tests.waiting import wait_until
 
 
 class Collects(pillion.Sink):
@@ -28,7 +28,7 @@ def test_a_failing_sink_warns_once_without_its_password_and_is_offered_the_same_
     with pytest.warns(pillion.PillionWarning) as warned, pillion.Run(path, plugins=[sink], defaults=False) as run:
         for step in run.steps(3):
             run.log(loss=step)
-        wait_for(lambda: not sink.failures)
+        wait_until(lambda: not sink.failures)
     assert sink.losses == [0, 1, 2]
     assert len(warned) == 1 and "Collects failed (ConnectionError: https://***@tracker/)" in str(warned[0].message)
 

@@ -16,6 +16,7 @@ from pillion.events import Metrics
 from pillion.plugins.sinks import sender
 from tests import trackers
 from tests.harness import attempt
+from tests.waiting import wait_until
 
 
 def read(folder):
@@ -95,7 +96,7 @@ def test_a_tracker_that_fails_warns_once_and_catches_up(path):
         for step in run.steps(4):
             run.log(loss=step)
             if step == 1:
-                trackers.wait_for(lambda: run._keeper.last().session.requests.any)
+                wait_until(lambda: run._keeper.last().session.requests.any)
                 blocked.unlink()
     assert len(warned) == 1
     assert curve(blocked, "loss") == [(1, 0), (2, 1), (3, 2), (4, 3)]
@@ -107,10 +108,10 @@ def test_a_sender_that_dies_is_replaced(path):
         for step in run.steps(3):
             run.log(loss=step)
             if step == 1:
-                trackers.wait_for(lambda: list(path.glob("tensorboard/.pillion*")))
+                wait_until(lambda: list(path.glob("tensorboard/.pillion*")))
                 assert "is being sent" in trackers.sync(path.parent, path, "--to", "tensorboard").stderr
                 board._process.kill()
-                trackers.wait_for(lambda: run._keeper.last().session.requests.any)
+                wait_until(lambda: run._keeper.last().session.requests.any)
     assert curve(path / "tensorboard", "loss") == [(1, 0), (2, 1), (3, 2)]
 
 

@@ -14,6 +14,7 @@ import torch
 import pillion
 from tests import toys, trackers
 from tests.harness import Child, in_child
+from tests.waiting import wait_until
 
 _BLOCK, _HEADER = 32768, 7
 
@@ -172,7 +173,7 @@ def _training(path, url, steps):
 
 def test_the_stop_tag_pauses_and_the_resume_goes_on_in_the_same_run(path, server):
     child = Child(_training, path, server.url, None)
-    trackers.wait_for(lambda: server.tags == ["mine"])
+    wait_until(lambda: server.tags == ["mine"])
     server.tags = ["mine", "stop"]
     outcome = child.wait()
     assert (outcome.code, outcome.warnings, pillion.open(path).status) == (75, [], "paused"), outcome.output

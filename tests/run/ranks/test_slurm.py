@@ -16,6 +16,7 @@ import pytest
 import pillion
 from tests.harness import in_child
 from tests.ranks import free_port, on_ranks, values
+from tests.waiting import wait_until
 
 ROOT = Path(__file__).parents[3]
 SBATCH = ROOT / "examples/cluster.sbatch"
@@ -66,15 +67,6 @@ class Cluster:
 @pytest.fixture
 def cluster(tmp_path):
     return Cluster(tmp_path)
-
-
-def wait_until(condition, process):
-    while True:
-        with contextlib.suppress(pillion.PillionError):
-            if condition():
-                return
-        assert process.poll() is None, "the job ended too early"
-        time.sleep(0.05)
 
 
 def warn(shell):
