@@ -241,7 +241,7 @@ def test_the_sharding_that_the_steps_left_comes_back_and_a_new_mesh_wins(path):
 
 
 def test_64_bit_values_are_never_narrowed_silently(path):
-    with jax.enable_x64(True):
+    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
         save(path, x=jnp.array([2**40 + 3]))
     assert pillion.open(path).load("x").tolist() == [2**40 + 3]
     with pytest.raises(pillion.StateMismatch, match=r"x is int32\[1\], and was saved as int64\[1\]"):
@@ -264,10 +264,13 @@ def test_a_new_injected_learning_rate_is_not_overwritten_silently(path):
 
 
 def test_logging_does_not_wait_for_the_device_and_survives_donation(path):
-    slow = jax.jit(
-        lambda x: x + jnp.isfinite(jax.lax.fori_loop(0, 20, lambda _, m: jnp.sin(m @ m), x * jnp.eye(600))).all(),
-        donate_argnums=0,
-    )
+    @functools.partial(jax.jit, donate_argnums=0)
+    def slow(x):
+        matrix = x * jnp.eye(600)
+        for _ in range(20):  # JAX 0.6 would take a `fori_loop` for cheap, and run it at once
+            matrix = jnp.sin(matrix @ matrix)
+        return x + jnp.isfinite(matrix).all()
+
     with pillion.Run(path) as run:
         x, waited = slow(jnp.zeros(())).block_until_ready(), []
         for _ in run.steps(4):
