@@ -21,8 +21,10 @@ from torch.utils.data import DataLoader
 
 import pillion
 
-LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 4, 4, 128, 64, 12  # the size that nanoGPT suggests for a laptop's CPU
-ROUNDS, WARM_UP = sized(500, 10), sized(25, 2)
+LAYERS, HEADS, WIDTH, CONTEXT = 4, 4, 128, 64
+ROUNDS_BY_BATCH = {12: sized(400, 3), 64: sized(150, 1)}
+"""The sizes are nanoGPT's for a laptop's CPU. 12 is its batch there, and 64 that of its next larger model."""
+WARM_UP = sized(22, 1)
 SAVE_EVERY = 30
 
 
@@ -51,15 +53,15 @@ class Transformer(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
 
 
-def loader():
+def loader(batch):
     """Stretches of pillion's own source, as bytes."""
     source = b"".join(each.read_bytes() for each in sorted(Path(pillion.__file__).parent.rglob("*.py")))
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).long()
-    return DataLoader(text.unfold(0, CONTEXT + 1, 16), BATCH, shuffle=True, drop_last=True)
+    return DataLoader(text.unfold(0, CONTEXT + 1, 16), batch, shuffle=True, drop_last=True)
 
 
-def plain_loop(model, optimizer):
-    for text in loader():
+def plain_loop(model, optimizer, batch):
+    for text in loader(batch):
         optimizer.zero_grad()
         loss = model(text)
         loss.backward()
@@ -67,9 +69,9 @@ def plain_loop(model, optimizer):
         yield
 
 
-def pillion_loop(run, model, optimizer):
+def pillion_loop(run, model, optimizer, batch):
     run.track(model=model, optimizer=optimizer)
-    for text in run.batches(loader()):
+    for text in run.batches(loader(batch)):
         optimizer.zero_grad()
         loss = model(text)
         loss.backward()
@@ -112,15 +114,15 @@ def interval_of_median(samples):
     return ordered[max(len(ordered) // 2 - reach, 0)], ordered[min(len(ordered) // 2 + reach, len(ordered) - 1)]
 
 
-def main(folder):
+def main(folder, batch, rounds):
     torch.manual_seed(0)
     model, shuffler = Transformer(), random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters())
     with silenced(), pillion.Run(folder / "run") as run:
-        loops = {"pillion": pillion_loop(run, model, optimizer)}
-        loops |= {name: plain_loop(model, twin(optimizer)) for name in ("plain", "control")}
+        loops = {"pillion": pillion_loop(run, model, optimizer, batch)}
+        loops |= {name: plain_loop(model, twin(optimizer), batch) for name in ("plain", "control")}
         times = {name: [] for name in loops}
-        for number in range(-WARM_UP, ROUNDS):
+        for number in range(-WARM_UP, rounds):
             if number == 0:
                 times, threads = {name: [] for name in loops}, time_of_threads()
             for name in shuffler.sample(list(loops), len(loops)):
@@ -138,10 +140,11 @@ def main(folder):
         "pillion, the steps alone": slower["pillion"],
         "a second plain loop": slower["control"],
     }
-    work = "A small transformer: slower than the plain loop by"
+    work = f"A small transformer with a batch of {batch}: slower than the plain loop by"
     record(work, samples, Target(1), limit="a second plain loop", unit="%", spread=interval_of_median)
 
 
 if __name__ == "__main__":
-    with scratch() as folder:
-        main(folder)
+    for batch, rounds in ROUNDS_BY_BATCH.items():
+        with scratch() as folder:
+            main(folder, batch, rounds)

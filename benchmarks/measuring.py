@@ -17,7 +17,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 QUICK = "--quick" in sys.argv
-RESULTS = Path(__file__).with_name("results.json")
+ROWS = "PILLION_BENCH_ROWS"
+"""The variable in which suite.py names a file for the results. Without it, they are only printed."""
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -75,7 +76,7 @@ class Target:
 
     def judge(self, medians, subject, unit):
         if not self.others:
-            text, reached, met = f"at most {show(self.factor, unit)}", "", medians[subject] <= self.factor
+            text, reached, met = f"at most {show(self.factor, unit)}", "", bool(medians[subject] <= self.factor)
             return {"text": text, "reached": reached, "met": met}
         ratio = medians[subject] / min(medians[name] for name in self.others)
         other = self.label or (self.others[0] if len(self.others) == 1 else "the best peer")
@@ -83,11 +84,11 @@ class Target:
             text, reached = f"{1 / self.factor:.3g}x faster than {other}", f"{1 / ratio:.3g}x"
         else:
             text, reached = f"at most {self.factor:g}x {other}", f"{ratio:.3g}x"
-        return {"text": text, "reached": reached, "met": ratio <= self.factor}
+        return {"text": text, "reached": reached, "met": bool(ratio <= self.factor)}
 
 
 def record(work, samples, *targets, limit=None, unit="s", subject="pillion", spread=None):
-    """Prints one row of the table, and puts it in the results file in place of an earlier row for the same work.
+    """Prints one row of the table, and hands it to suite.py.
 
     `limit` names the contender that is the machine's limit. `unit` is "s", "B", "%" or "x". `spread` takes a
     contender's samples to the two ends of its spread: by default the quartiles, or the extremes of up to five samples.
@@ -98,7 +99,6 @@ def record(work, samples, *targets, limit=None, unit="s", subject="pillion", spr
         for name, each in samples.items()
     }
     row = {
-        "script": Path(sys.argv[0]).stem,
         "work": work,
         "unit": unit,
         "subject": subject,
@@ -112,12 +112,9 @@ def record(work, samples, *targets, limit=None, unit="s", subject="pillion", spr
     for target in row["targets"]:
         print(f"  {target['text']}: {show_verdict(target)}")
     sys.stdout.flush()
-    rows = {each["work"]: each for each in recorded()} | {work: row}
-    RESULTS.write_text(json.dumps(list(rows.values()), indent=1))
-
-
-def recorded():
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else []
+    if ROWS in os.environ:
+        with open(os.environ[ROWS], "a") as file:
+            print(json.dumps(row), file=file)
 
 
 def _spread(samples):

@@ -1,16 +1,19 @@
 """The results as one table, for the terminal and for docs/performance.md, and as a plot."""
 
+import functools
 import importlib.metadata
 import os
 import platform
 import re
 from pathlib import Path
 
-from measuring import show_figure, show_verdict
+from measuring import show, show_figure, show_verdict
 from rich.console import Console
 from rich.table import Table
 
-DOCS = Path(__file__).parents[1] / "docs"
+BEGIN, END = "<!-- make bench writes from here -->", "<!-- to here -->"
+HEADLINES = {"checkpoint": "torch.save", "step": "Ignite", "guards": "`get_total_norm`"}
+"""The README shows the first row of these scripts, each beside one peer."""
 ORDER = ("checkpoint", "ranks", "step", "logging", "transformer", "guards", "capture", "seek", "reading", "growth")
 HEADINGS = ("Work", "pillion", "The machine's limit", "Beside it", "Target")
 PACKAGES = (
@@ -20,9 +23,13 @@ PACKAGES = (
 OURS, PEER, LIMIT = "#1f6feb", "#d9822b", "#57606a"
 
 
-def in_order(rows):
-    rank = {f"bench_{name}": number for number, name in enumerate(ORDER)}
-    return sorted(rows, key=lambda row: rank.get(row["script"], len(rank)))
+def in_order(by_script):
+    rank = {name: number for number, name in enumerate(ORDER)}
+    return dict(sorted(by_script.items(), key=lambda item: (rank.get(item[0].split("_")[0], len(rank)), item[0])))
+
+
+def rows_of(results):
+    return [row for rows in results.values() for row in rows]
 
 
 def cells(row):
@@ -39,23 +46,39 @@ def tally(rows):
     return f"{sum(verdicts)} of {len(verdicts)} targets are met."
 
 
-def print_table(rows):
+def print_table(results):
+    rows = rows_of(results)
     table = Table(*HEADINGS, show_lines=True, caption=tally(rows))
     for row in rows:
         table.add_row(*map("\n".join, cells(row)))
     Console(markup=False, width=max(Console().width, 160)).print(table)
 
 
-def markdown(rows):
-    lines = [HEADINGS, ["---"] * len(HEADINGS), *(map("<br>".join, cells(row)) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines).replace("MISSED", "**missed**")
+def markdown(results):
+    rows, lines = rows_of(results), [HEADINGS, ["---"] * len(HEADINGS)]
+    for name, own in results.items():
+        lines += [[f"**`{name}`**", *[""] * 4], *(map("<br>".join, cells(row)) for row in own)]
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines).replace("MISSED", "**missed**")
+    machines = "; and on ".join(dict.fromkeys(row["machine"] for row in rows))
+    return f"{tally(rows)} Measured on {machines}.\n\n{table}"
 
 
+def headlines(results):
+    lines = []
+    for name, peer in HEADLINES.items():
+        for row in results.get(name, [])[:1]:
+            ours, theirs = (show(row["figures"][each]["median"], row["unit"]) for each in (row["subject"], peer))
+            lines.append(f"- {row['work']}: **{ours}**, where {peer} takes {theirs}.")
+    return "\n".join(lines)
+
+
+@functools.cache
 def machine():
     described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     processor = next(iter(re.findall(r"model name\s*: (.*)", described)), platform.machine())
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES.split())
-    return f"Measured on {os.cpu_count()} cores of {processor} with Python {platform.python_version()}, {versions}."
+    found = (each for name in PACKAGES.split() for each in importlib.metadata.distributions(name=name))
+    versions = ", ".join(dict.fromkeys(f"{each.name} {each.version}" for each in found))
+    return f"{os.cpu_count()} cores of {processor} with Python {platform.python_version()}, {versions}"
 
 
 def plot(rows, path):
@@ -94,9 +117,9 @@ def plot(rows, path):
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
-def publish(rows):
-    page = DOCS / "performance.md"
-    begin, end = "<!-- make bench writes from here -->", "<!-- to here -->"
-    before, rest = page.read_text().split(begin)
-    page.write_text(f"{before}{begin}\n{tally(rows)} {machine()}\n\n{markdown(rows)}\n{end}{rest.split(end)[1]}")
-    plot(rows, DOCS / "performance.svg")
+def publish(results, root):
+    for page, text in (("docs/performance.md", markdown(results)), ("README.md", headlines(results))):
+        before, marked, rest = (root / page).read_text().partition(BEGIN)
+        if marked:
+            (root / page).write_text(f"{before}{BEGIN}\n\n{text}\n\n{END}{rest.partition(END)[2]}")
+    plot(rows_of(results), root / "docs/performance.svg")
