@@ -1,5 +1,7 @@
 """Finds the commands, and turns pillion's errors into a message and an exit status."""
 
+import atexit
+import gc
 import importlib
 import inspect
 import io
@@ -58,6 +60,7 @@ def _say_warnings_plainly() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # collecting all the modules on the way out takes a sixth of a short command's time
     _say_warnings_plainly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
