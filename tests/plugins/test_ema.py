@@ -162,3 +162,24 @@ def test_an_offloaded_average_stays_off_the_gpu(path):
             optimizer.step()
     assert all(each.is_cpu for each in s.ema.state_dict().values())
     torch.testing.assert_close(s.ema.state_dict(), s.ema2.state_dict(), check_device=False)
+
+
+def test_before_its_first_loop_a_resumed_run_applies_the_saved_average(tmp_path):
+    def script(path, steps):
+        model, optimizer = regressor()
+        with pillion.Run(path, plugins=[ema := EMA(decay=0.5)]) as run:
+            run.track(model=model, optimizer=optimizer)
+            with ema.applied():
+                before = frozen(model)
+            for _ in run.steps(steps):
+                optimizer.zero_grad()
+                model(torch.ones(2, 4)).sum().backward()
+                optimizer.step()
+            with ema.applied():
+                after = frozen(model)
+        return before, after, frozen(model)
+
+    _, average, live = script(tmp_path / "resumed", 3)
+    before, *end = script(tmp_path / "resumed", 6)
+    assert before == average != live
+    assert tuple(end) == script(tmp_path / "whole", 6)[1:]

@@ -66,6 +66,34 @@ def test_outside_the_loops_a_signal_pauses_at_once(place, saved, path):
     assert (pillion.open(path).status, steps_saved(path)) == ("paused", saved)
 
 
+def break_and_evaluate(run, here):
+    run.track(total=0)
+    for step in run.steps(100):
+        here(step + 1)
+        if step == 6:
+            break
+    time.sleep(30)
+    print("evaluated")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_in_a_step_that_ends_in_break_does_not_wait_for_the_code_after_the_loop(number, path):
+    outcome = attempt(break_and_evaluate, path, 7, how=functools.partial(send, number), every=5)
+    assert outcome.code == 128 + number and "evaluated" not in outcome.output
+    assert (pillion.open(path).status, steps_saved(path)) == ("paused", [("resume", 5)])
+
+
+def send_and_fail(run):
+    send(signal.SIGTERM, run)
+    raise ZeroDivisionError
+
+
+def test_an_error_in_a_step_that_got_a_signal_passes_through(path):
+    outcome = attempt(hundred_steps, path, 7, how=send_and_fail, every=1000)
+    assert outcome.code == 1 and "ZeroDivisionError" in outcome.output
+    assert (pillion.open(path).status, steps_saved(path)) == ("failed", [("crash", 6)])
+
+
 def press_twice(run):
     send(signal.SIGINT, run)
     send(signal.SIGINT, run)

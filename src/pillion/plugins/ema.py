@@ -35,7 +35,7 @@ class EMA(Plugin):
 
     def __post_init__(self) -> None:
         self._average: MovingAverage | None = None
-        self._is_applied = self._was_applied = False
+        self._is_applied = self._was_applied = self._may_restore = False
 
     @property
     def updates(self) -> int:
@@ -44,7 +44,9 @@ class EMA(Plugin):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside the block, the tracked model has the average for its weights. Before the first loop it has its own."""
+        """Inside the block, the tracked model has the average for its weights."""
+        if self._average is None and self._may_restore and self.of in self._run.tracked:
+            self._run.restore_early(self.tracked_parts(self._run))
         if self._average is None or self._is_applied:
             yield
             return
@@ -62,6 +64,7 @@ class EMA(Plugin):
 
     def on_start(self, run: RunView) -> None:
         self._run, self._has_begun, self._is_following = run, False, False
+        self._may_restore = run.resumed
         place = [each for each in run.plugins if isinstance(each, EMA)].index(self)
         self._part = f"ema{place + 1}" if place else "ema"
         if run.tracked.get(self._part) is not self._average:  # it lives on only when a notebook's run starts again

@@ -115,6 +115,9 @@ class RunView(Protocol):
     def assign(self, part: str, value: Any) -> None:
         """Put another value on the script's namespace, as `s.params = value` would."""
 
+    def restore_early(self, parts: Mapping[str, Any]) -> None:
+        """Restore the plugin's own `tracked_parts` now, where they were saved. Otherwise the first loop does."""
+
     def arrays(self, part: str) -> dict[str, Any]:
         """A tracked part's live arrays, under the names that they have in a checkpoint."""
 

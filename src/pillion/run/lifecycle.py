@@ -57,6 +57,7 @@ class Lifecycle:
         """`error` is what the script is being left with, which the caller passes on."""
         if self.session.closed or not self.session.is_own_process():
             return
+        self.signals.cancel_repeat()
         if self.signals.received and error and _follows_from_a_signal(error):
             self.leave_paused()
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):

@@ -32,7 +32,7 @@ class Phases:
     def __init__(self, session: Session, signals: Signals, leave_paused: Callable[[], NoReturn]) -> None:
         self._session, self._signals, self._leave_paused = session, signals, leave_paused
         self.saver = session.view._saver = Saver(session)
-        self.resume = Resume(session)
+        self.resume = session.view._resume = Resume(session)
         self.vigil = Vigil(session, self.saver)
         self.decisions = Decisions(session, self.saver)
         self.active: Budget | None = None
@@ -64,6 +64,8 @@ class Phases:
             self.active = None
             session.training = session.tracked.in_loop = self._signals.can_wait = False
             session.close_data()
+            if self.departure:
+                self._signals.repeat_soon()
         if session.requests.pause and has_work:
             self._leave_paused()
 

@@ -59,6 +59,12 @@ class Resume:
         if self._edits:
             self._edits.note(restored, tracked.things)
 
+    def track_for_plugin(self, parts: Mapping[str, Any]) -> None:
+        saved = point.checkpoint.parts if (point := self._upcoming()) else []
+        if new := {name: each for name, each in parts.items() if name in saved and name not in self._tracked.things}:
+            self.track(new)
+            self._tracked.of_plugins.update(new)
+
     def enter(self, budget: Budget) -> bool:
         """Put the state where the loop's phase left it. False if the loop is a new phase, with nothing to put back."""
         session, latest = self._session, self._origin.latest

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_REPEAT_AFTER = 0.05
 
 
 class Signals:
@@ -22,6 +23,8 @@ class Signals:
         self._earlier: dict[int, Any] = {}
         self._frames: dict[int, types.FrameType | None] = {}
         self._pid = os.getpid()
+        self._repeat: threading.Timer | None = None
+        self._is_repeat = False
 
     def install(self) -> None:
         """Safe to repeat: a notebook kernel or a library may have taken a signal back meanwhile."""
@@ -33,10 +36,23 @@ class Signals:
                     self._earlier[number] = signal.signal(number, self._handle)
 
     def uninstall(self) -> None:
+        self.cancel_repeat()
         if threading.current_thread() is threading.main_thread():
             for number, earlier in self._earlier.items():
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+    def repeat_soon(self) -> None:
+        """For a signal that came in a step which ended in `break`: a generator that is being closed cannot raise."""
+        if self.received and self._repeat is None and os.getpid() == self._pid:
+            self._repeat = threading.Timer(_REPEAT_AFTER, self._send_again, (self.received,))
+            self._repeat.start()
+
+    def cancel_repeat(self) -> None:
+        if self._repeat:
+            with self.held():
+                self._repeat.cancel()
+                self._repeat.join()
 
     def call_earlier(self) -> None:
         """For each signal that came: submitit ignores a SIGTERM, and requeues on the SIGUSR2 that follows it."""
@@ -54,6 +70,10 @@ class Signals:
         finally:
             self.can_wait = before
 
+    def _send_again(self, number: int) -> None:
+        self._is_repeat = True
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
     def _handle(self, number: int, frame: types.FrameType | None) -> None:
         if os.getpid() != self._pid:
             # A forked child leaves the decision to its parent, but `Process.terminate()` has to keep working.
@@ -61,7 +81,8 @@ class Signals:
                 signal.signal(number, self._earlier[number] or signal.SIG_DFL)
                 signal.raise_signal(number)
             return
-        self.insisted = number == self.received == signal.SIGINT
+        is_repeat, self._is_repeat = self._is_repeat, False
+        self.insisted = number == self.received == signal.SIGINT and not is_repeat
         self._frames.setdefault(number, frame)
         if self.received is None:
             self.received = number

@@ -18,12 +18,14 @@ from pillion.state import masking, survey
 from pillion.store.info import CheckpointInfo, saved_behind
 
 if TYPE_CHECKING:
+    from pillion.run.resume import Resume
     from pillion.run.saving import Saver
     from pillion.run.session import Session
 
 
 class PluginView:
     _saver: "Saver"
+    _resume: "Resume"
 
     def __init__(self, session: "Session") -> None:
         self._session = session
@@ -86,6 +88,9 @@ class PluginView:
 
     def assign(self, part: str, value: Any) -> None:
         setattr(self._session.tracked.namespace, part, value)
+
+    def restore_early(self, parts: Mapping[str, Any]) -> None:
+        self._resume.track_for_plugin(parts)
 
     def arrays(self, part: str) -> dict[str, Any]:
         tracked = self._session.tracked
