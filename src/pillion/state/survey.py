@@ -104,10 +104,7 @@ class Health:
 
 
 def watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:
-    """Modules say which arrays are weights. Without them, a framework's arrays are, or else NumPy's.
-
-    Lone numbers beside real arrays are running totals and last losses, where a NaN ruins nothing.
-    """
+    """Modules say which arrays are weights. Without them, a framework's arrays are, or else NumPy's."""
     floats = [
         array
         for name, part in parts.items()
@@ -119,6 +116,24 @@ def watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:
     if not chosen:
         chosen = [array for array in floats if not array.role]
         chosen = [array for array in chosen if array.framework.name != "numpy"] or chosen
-        chosen = [array for array in chosen if array.spec.shape] or chosen
+        chosen = _without_totals(chosen, [array for array in floats if array.role == "moments"])
     chosen += [array for array in floats if array.role == "moments" and array.spec.shape]
     return [(dotted(array.path), array) for array in chosen]
+
+
+def _without_totals(arrays: list[LiveArray], moments: list[LiveArray]) -> list[LiveArray]:
+    """A NaN ruins nothing in a running total or a best score: a lone number, or a bare array beside a larger tree.
+
+    What an optimizer keeps a moment for is a weight all the same.
+    """
+    in_trees = sum(array.spec.nbytes for array in arrays if len(array.path) > 1)
+    shapes = {array.spec.shape for array in moments if array.spec.shape}
+    numbers = {array.path[-1] for array in moments if not array.spec.shape}
+
+    def is_weight(array: LiveArray) -> bool:
+        if not array.spec.shape:
+            return array.path[-1] in numbers
+        has_moment = array.spec.shape in shapes and len(array.spec.shape) > 1  # many vectors are as long as a bias
+        return len(array.path) > 1 or array.spec.nbytes >= in_trees or has_moment
+
+    return [array for array in arrays if is_weight(array)] if any(array.spec.shape for array in arrays) else arrays
