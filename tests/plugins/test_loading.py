@@ -114,10 +114,10 @@ BAD_FILES = [
     ("p.yaml", "plugins: [{name: ema, decay: 0.9, decay: 0.5}]", "'decay' is there twice"),
     ("p.json", '{"plugins": [], "plugins": []}', "'plugins' is there twice"),
     ("p.yaml", "plugins: !!python/object/apply:os.getcwd []", "cannot be read as YAML"),
-    ("p.yaml", "plugins: &a [*a]", "nested too deeply"),
+    ("p.yaml", "plugins: &a [*a]", "nested more than 32 levels"),
     ("p.yaml", BOMB, "more than 100,000 values"),
-    ("p.json", "[" * 100_000, "nested too deeply"),
-    ("p.json", " " * 2_000_000, "larger than 1 MB"),
+    ("p.json", "[" * 100_000, "nested more than 32 levels"),
+    ("p.json", " " * 2_000_000, "larger than the limit of 1 MB"),
     ("p.ini", "", "has to end in"),
 ]
 

@@ -1,5 +1,6 @@
 """What `run.log` and `run.score` put into the journal."""
 
+import contextlib
 import fractions
 import math
 import weakref
@@ -71,6 +72,18 @@ def test_nan_and_infinities_are_kept(run):
     assert [repr(value) for _, value in points(run, "mixed")[:2]] == ["nan", "inf"]
 
 
+def test_a_name_that_both_the_last_step_and_the_tail_log_keeps_both_values_once_across_a_resume(path):
+    for pause_at in (2, None):
+        with contextlib.suppress(pillion.Paused), pillion.Run(path, defaults=False) as run:
+            for _ in run.epochs(2):
+                for item in run.batches([10, 20]):
+                    run.log(loss=item)
+                    if run.step + 1 == pause_at:
+                        run.pause()
+                run.log(loss=15)
+    assert points(run, "loss") == [(1, 10), (2, 20), (2, 15), (3, 10), (4, 20), (4, 15)]
+
+
 def test_nested_names_are_flattened(run):
     run.log({"a": {"b": {"c": 1}}, 5: 2}, top={1: 3})
     run.score(val={"loss": 4})
@@ -110,7 +123,7 @@ def _nested(depth):
         (lambda: torch.ones(3), r"x has the shape \(3,\).*Histogram"),
         (lambda: np.ones(0), r"x has the shape \(0,\)"),
         (lambda: Mean(1.0, "heavy"), "The weight of x is a str"),
-        (lambda: _nested(40), "nested more than 16 levels"),
+        (lambda: _nested(40), "nested more than 32 levels"),
     ],
 )
 def test_a_bad_value_is_refused_by_name_and_the_run_goes_on(run, make, message):

@@ -1,7 +1,6 @@
 """`open_captures`."""
 
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +17,8 @@ from pillion.frameworks import registry
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.state import restore
 from pillion.state.decode import decode
-from pillion.store import dtypes, files, seal
+from pillion.store import dtypes, files, limits, seal
 from pillion.store.folder import RunFolder
-
-_MAX_LINE = 100_000_000
 
 
 def open_captures(path: str | os.PathLike[str], *, framework: str | None = None) -> "Captures":
@@ -179,7 +176,7 @@ def _scan(path: Path, on_loss: Callable[[str], None]) -> tuple[int, list[_Record
     records = []
     with path.open("rb") as file:
         try:
-            if (header := _parse(file.readline(_MAX_LINE))) is None:
+            if (header := _parse(file.readline(limits.RECORD_BYTES))) is None:
                 on_loss(f"{path} was cut short before its first value. Capture it again, or delete it.")
                 return 0, []
             if header["format"] > FORMAT:
@@ -187,7 +184,7 @@ def _scan(path: Path, on_loss: Callable[[str], None]) -> tuple[int, list[_Record
                     f"{path} has format {header['format']}, and this pillion reads up to format {FORMAT}. Upgrade it."
                 )
             size, end = os.fstat(file.fileno()).st_size, file.tell()
-            while entry := _parse(file.readline(_MAX_LINE)):
+            while entry := _parse(file.readline(limits.RECORD_BYTES)):
                 offset, arrays = file.tell(), {}
                 for key, array in entry["arrays"].items():
                     spec = _spec(array)
@@ -209,7 +206,7 @@ def _parse(line: bytes) -> Any:
         return None
     if not seal.holds(line):
         raise ValueError("wrong checksum")
-    return json.loads(line)
+    return limits.parse_json(line)
 
 
 def _spec(array: dict[str, Any]) -> ArraySpec:

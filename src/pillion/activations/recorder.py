@@ -16,7 +16,7 @@ import xxhash
 from pillion.errors import UsageError
 from pillion.state import survey
 from pillion.state.encode import Part
-from pillion.store import files, seal
+from pillion.store import files, limits, seal
 
 FORMAT = 1
 FILE_NAME = re.compile(r"([0-9]{4,12})\.capture")
@@ -62,7 +62,7 @@ class Recorder:
         self.asked: dict[str, bool] = {}
         """Each name that was offered, and whether it is wanted."""
         self._lock = threading.Lock()
-        self._failure: OSError | None = None
+        self._failure: OSError | limits.Exceeded | None = None
         with files.explained("write captures to", folder):
             self.path, self._file = _claim(folder)
         self._header = {"pillion": "capture", "format": FORMAT, **header}
@@ -108,9 +108,10 @@ class Recorder:
             if self._failure or self._file.closed:
                 return
             try:
+                limits.require_size(len(blocks[0]), limits.RECORD_BYTES)
                 self._file.writelines(blocks)
                 self._file.flush()
-            except OSError as error:
+            except (OSError, limits.Exceeded) as error:
                 self._failure = error
 
 

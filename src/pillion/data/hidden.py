@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pillion.data.census import Census
 from pillion.data.continuity import Continuity
+from pillion.frameworks import generators
 from pillion.frameworks.base import Slot
 from pillion.frameworks.fields import digest
 from pillion.frameworks.generators import Slots
@@ -72,7 +73,7 @@ class Carried:
             self._entries[key], slots[path], built[path] = entry, entry.slot, key[2]
             self._in_use.append((key[2], entry))
         for path in slots if carries else ():  # all of them, since loading an object's own state sets its fields too
-            slots[path].set(states[path])
+            generators.put(slots[path].set, states[path], path)
         for key in list(self._entries)[: -max(_MOST_ENTRIES, len(hidden))]:
             del self._entries[key]
         return slots, built

@@ -1,14 +1,19 @@
 """Random generators: the global ones, and those that an object owns."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from pillion.errors import StateMismatch
 from pillion.frameworks import registry
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
 from pillion.frameworks.reach import reached_from
 
 Slots = dict[str, Slot]
 States = dict[str, Any]
+
+_REFUSALS = (TypeError, ValueError, LookupError, OverflowError, RuntimeError)
+"""What NumPy, `random` and torch raise for a state that is not one of their generator's."""
 
 
 def slot_of(value: Any) -> Slot | None:
@@ -28,7 +33,7 @@ def set_global_states(states: Mapping[str, Any]) -> None:
     for framework in registry.active():
         for name, state in states.items():
             if name.partition(".")[0] == framework.name:
-                framework.set_global_generator(name, state)
+                put(functools.partial(framework.set_global_generator, name), state, f"the global generator {name}")
 
 
 def read(slots: Mapping[str, Slot]) -> States:
@@ -38,7 +43,18 @@ def read(slots: Mapping[str, Slot]) -> States:
 def write(slots: Mapping[str, Slot], states: Mapping[str, Any]) -> None:
     for name, state in states.items():
         if name in slots:
-            slots[name].set(state)
+            put(slots[name].set, state, name)
+
+
+def put(setter: Callable[[Any], None], state: Any, name: str) -> None:
+    """For a state that was read from a checkpoint."""
+    try:
+        setter(state)
+    except _REFUSALS as error:
+        raise StateMismatch(
+            f"The saved state of {name} was refused (the reason is above). Build the data and its generators as they "
+            "were when the run began, with the same versions of their libraries."
+        ) from error
 
 
 def owned_by(root: Any) -> dict[str, Any]:
@@ -74,7 +90,7 @@ class GeneratorAdapter(Adapter):
         state, before = planner.plan_anew(saved.state, None)(), slot.get()
         try:
             slot.set(state)
-        except (TypeError, ValueError, RuntimeError, KeyError) as error:
+        except _REFUSALS as error:
             raise planner.mismatch(f"was saved from another kind of generator ({saved.type})") from error
         finally:
             slot.set(before)

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import json
 import os
-import tomllib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +19,7 @@ from pillion.models import configs, format, sources
 from pillion.models.stored import Stored, leaves, of_part
 from pillion.state import config as plain
 from pillion.state.values import encode_values
-from pillion.store import dtypes, files
+from pillion.store import dtypes, limits
 from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo
 
@@ -146,15 +144,9 @@ def _side(value: Any, at: At) -> _Side:
 
 
 def _config_file(path: Path) -> dict[str, Any]:
-    import yaml
+    from pillion.store import documents  # and with it PyYAML
 
-    with files.explained("read", path):
-        data = path.read_bytes()
-    parse: Any = {".json": json.loads, ".toml": tomllib.loads}.get(path.suffix.lower(), yaml.safe_load)
-    try:
-        return plain.to_plain(parse(data.decode("utf-8-sig")))
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{path} cannot be read as a config: {error}") from None
+    return plain.to_plain(documents.read(path, limits.CONFIG_BYTES, limits.CONFIG_VALUES))
 
 
 def _of_trees(a: Stored, b: Stored, prefix: tuple[str, ...]) -> Iterator[Difference]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pillion.errors import CorruptCheckpoint, NotFound, StorageError, UsageError
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.models.stored import Stored, by_key, reader_of
-from pillion.store import dtypes, files, seal, tensorfile
+from pillion.store import dtypes, files, forms, limits, seal, tensorfile
 
 FORMAT = 1
 
@@ -25,6 +25,17 @@ _BLANK = "0" * 16
 _CHECKSUM_AT = 8 + len(f'{{"__metadata__":{{"{_CHECKSUM}":"')
 _PLACEMENT = ("device", "sharding")
 _PICKLE = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]")
+_FORM = {
+    "structure": object,
+    "arrays": {str: (str, str, [int], str, dict)},
+    "frozen?": {str: str},
+    "exact?": dict,
+    "class?": forms.Either(None, {"name": str, str: object}),
+    "config?": forms.Either(None, dict),
+    "bundled?": dict,
+    "torch?": {"versions": {str: {str: object}}, "buffers": {str: str}, str: object},
+    str: object,
+}
 _DTYPES = {
     **{code: name for name in dtypes.KNOWN for code, shape in [dtypes.as_safetensors(name, ())] if not shape},
     "U8": "uint8",
@@ -51,7 +62,7 @@ def write(path: Path, stored: Stored, description: dict[str, Any]) -> None:
     metadata = {_CHECKSUM: _BLANK, _DESCRIPTION: text}
     if any(array.framework == "torch" for array in stored.arrays.values()):
         metadata["format"] = "pt"  # transformers insists on it
-    if len(json.dumps(metadata)) + sum(len(key) + 100 for key in arrays) > tensorfile.MAX_HEADER:
+    if len(json.dumps(metadata)) + sum(len(key) + 100 for key in arrays) > limits.RECORD_BYTES:
         raise UsageError(f"The description of {path} is past safetensors' limit of 100 MB. Pass smaller records.")
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file, such as {path / 'model.safetensors'}.")
@@ -79,8 +90,9 @@ class WeightsFile:
             self.description: dict[str, Any] | None = None
             """None for a file that pillion did not write."""
             if _DESCRIPTION in metadata or _CHECKSUM in metadata:
-                self.description = json.loads(metadata[_DESCRIPTION])
+                self.description = limits.parse_json(metadata[_DESCRIPTION])
                 self._refuse_newer(self.description["format"])
+                forms.require(self.description, _FORM)
                 if seal.holds(metadata[_DESCRIPTION].encode()) is False:
                     raise self._wrong_checksum()
         with self.path.open("rb") as raw:

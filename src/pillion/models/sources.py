@@ -10,7 +10,7 @@ from pillion.errors import CorruptCheckpoint, NotFound, UsageError, listing
 from pillion.history.reader import At, History
 from pillion.models import format
 from pillion.models.stored import Stored, by_key, of_record
-from pillion.store import files, manifest, tensorfile
+from pillion.store import files, limits, manifest, tensorfile
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo, saved_behind
@@ -76,7 +76,7 @@ def _shards(folder: Path) -> list[Path]:
     if (index := candidates[0]).suffix != ".json":
         return candidates
     with files.explained("read", index):
-        data = index.read_bytes()
+        data = limits.read(index, limits.RECORD_BYTES)
     try:
         names = sorted(set(json.loads(data)["weight_map"].values()))
         if not names or any("/" in name or not name.endswith(tensorfile.SUFFIX) for name in names):

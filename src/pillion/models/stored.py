@@ -66,7 +66,7 @@ def of_record(record: PartRecord, reader: ArrayReader, label: str) -> Stored:
     decode(structure, lambda key: used.setdefault(key, everything[key]))
     stored = Stored(label, structure, used)
     if stored.type and structure.get("kind") == MODULE:
-        stored.frozen = decode(record["structure"]["extras"]["value"]["fingerprints"])
+        stored.frozen = decode_part(record, reader).extras["fingerprints"]
     return stored
 
 

@@ -13,8 +13,7 @@ from pillion.frameworks import registry
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.schedule import Every, Schedule
 from pillion.plugins.view import RunView
-
-_MAX_NESTING = 16
+from pillion.store import limits
 
 
 @plugin("evaluate")
@@ -59,7 +58,7 @@ class Evaluate(Plugin):
 def _means(result: Any, depth: int) -> Any:
     if isinstance(result, tuple) and hasattr(result, "_asdict"):
         result = result._asdict()
-    if isinstance(result, Mapping) and depth <= _MAX_NESTING:  # `score` refuses what is deeper
+    if isinstance(result, Mapping) and depth <= limits.DEPTH:  # `score` refuses what is deeper
         return {name: _means(item, depth + 1) for name, item in result.items() if item is not None}
     if isinstance(result, list) or registry.of_array(result):
         batches = [_values(each) for each in (result if isinstance(result, list) else [result])]

@@ -9,8 +9,8 @@ from typing import Any
 
 import pillion
 from pillion.errors import PillionError, UsageError, did_you_mean, listing
-from pillion.plugins import documents
 from pillion.plugins.base import REGISTRY, Plugin
+from pillion.store import documents
 
 ENTRY_POINTS = "pillion.plugins"
 

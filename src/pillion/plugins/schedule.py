@@ -18,6 +18,7 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
+_LONGEST = 1e30  # seconds; a larger integer may not fit a float
 _NUMBER = r"[0-9][0-9_]{0,17}(?:\.[0-9]{1,9})?"
 _TERM = re.compile(rf"({_NUMBER})?\s*([a-z]*)")
 _COMPOUND = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
@@ -118,7 +119,7 @@ def _duration(value: Any) -> str | float:
     if isinstance(value, str | datetime.time):  # TOML reads 03:50:00 as a time of day
         parse_duration(str(value))
         return str(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not value < _LONGEST or value <= 0:
         raise ValueError('write a number of seconds above zero, or text such as "10 min" or "3h 50min"')
     return float(value)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pillion.errors import StateMismatch
 from pillion.plugins.base import Plugin, retention_of
 from pillion.plugins.view import RunView
 from pillion.store.checkpoint import SavedCheckpoint
@@ -50,7 +51,13 @@ class Hooks:
         """A plugin that was added since the checkpoint starts afresh."""
         for name, each in self._named().items():
             if name in states:
-                each.load_state_dict(states[name])
+                try:
+                    each.load_state_dict(states[name])
+                except (LookupError, TypeError, ValueError, AttributeError) as error:
+                    raise StateMismatch(
+                        f"The plugin {name} does not take its saved state ({error!r}). Let its load_state_dict accept "
+                        "what it saved before, or give it another name, with which it starts afresh."
+                    ) from error
 
     def _named(self) -> dict[str, Plugin]:
         seen: collections.Counter[str] = collections.Counter()

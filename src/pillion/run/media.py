@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from pillion.errors import UsageError
 from pillion.frameworks import binning, registry
-from pillion.store import files
+from pillion.store import files, limits
 
 FOLDER = "media"
 
@@ -47,6 +47,11 @@ class Text(Loggable):
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise UsageError(f"Text takes a string, not a {type(text).__name__}.")
+        if len(text) > limits.TEXT_LENGTH:
+            raise UsageError(
+                f"A text of {len(text):,} characters is past the limit of {limits.TEXT_LENGTH:,}. Write it to a file, "
+                "and log that with pillion.File."
+            )
         self.text = str(text)
 
     def store(self, run: Path, name: str) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from pillion.events import Event, Media, Metrics, Scores
 from pillion.frameworks import registry
 from pillion.frameworks.base import Pending
 from pillion.run.media import Loggable, Text
-
-MAX_NESTING = 16
+from pillion.store import limits
 
 Number = float | Pending
 
@@ -130,8 +129,8 @@ class Window:
                 value = to_number(value, name)  # before the tests for abstract classes, which are slow
             else:
                 if isinstance(value, Mapping):
-                    if depth >= MAX_NESTING:
-                        raise UsageError(f"The metric {name[:60]}... is nested more than {MAX_NESTING} levels deep.")
+                    if depth >= limits.DEPTH:
+                        raise UsageError(f"The metric {name[:60]}... is nested more than {limits.DEPTH} levels deep.")
                     self.add(value, f"{name}/", depth + 1)
                     continue
                 if isinstance(value, str | Loggable):

@@ -7,6 +7,7 @@ from typing import Any
 from pillion.errors import CorruptCheckpoint, listing
 from pillion.events import End
 from pillion.group import Group, on_main, together
+from pillion.run import own_part
 from pillion.run.cursor import Cursor
 from pillion.state import restore
 from pillion.state.decode import decode_part
@@ -14,6 +15,7 @@ from pillion.state.snapshot import OWN_PART
 from pillion.store import commit, lineage
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
+from pillion.store.forms import Malformed
 
 
 class ResumePoint:
@@ -23,7 +25,11 @@ class ResumePoint:
         checkpoint.verify_together(group)
         self.checkpoint, rank = checkpoint, group.rank
         with ArrayReader(checkpoint, rank) as reader:
-            saved = decode_part(checkpoint.part(OWN_PART, rank), reader)
+            try:
+                saved = decode_part(checkpoint.part(OWN_PART, rank), reader)
+                own_part.check(saved, OWN_PART)
+            except Malformed as error:
+                raise CorruptCheckpoint(f"{checkpoint.path} is malformed: {error}.") from None
             self.own: dict[str, Any] = restore.build({key: each for key, each in saved.items() if key not in _LIVE})
         if rank >= checkpoint.manifest["world_size"]:  # a new rank would otherwise draw the same numbers as rank 0
             self.own["generators"] = {}

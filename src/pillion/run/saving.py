@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from pillion import console
-from pillion.errors import PillionError, RankLost, StorageError, Untrackable
+from pillion.errors import PillionError, RankLost, StorageError, Untrackable, UsageError
 from pillion.frameworks import generators
 from pillion.group import gather
 from pillion.run.checkpointer import Checkpointer, Staged
@@ -16,7 +16,7 @@ from pillion.run.session import Session
 from pillion.state.encode import Part, encode
 from pillion.state.snapshot import OWN_PART
 from pillion.store.checkpoint import SavedCheckpoint
-from pillion.store.manifest import Kind
+from pillion.store.manifest import Kind, check_labels
 
 _FIRST_RETRY, _LONGEST_RETRY = 5.0, 300.0
 
@@ -46,6 +46,13 @@ class Saver:
         step, scores = session.scores
         scores = scores if step == session.stamp else {}
         labels = (labels or {}) | session.hooks.labels(session.view, kind)
+        try:
+            check_labels(labels)
+        except ValueError as error:
+            raise UsageError(
+                f"A plugin's labels for a checkpoint cannot be saved: {error}. Give a few plain JSON values, and leave "
+                "the names best, anchors and scored to the built-in plugins."
+            ) from None
         return self.checkpointer.stage(
             kind, session.cursor, session.stamp, lambda: self._parts(kind), scores, labels, alone=alone
         )

@@ -13,7 +13,7 @@ from pillion.frameworks.base import Adapter, Companion, Path, dotted
 from pillion.group import Group, Solo
 from pillion.state import survey
 from pillion.state.adapters import CodeAdapter, adapter_for
-from pillion.state.decode import decode, decode_part
+from pillion.state.decode import decode, decode_part, parse_opening
 from pillion.state.encode import Part, encode, encode_opening
 from pillion.state.restore import Restoration, Restorer
 from pillion.store import files
@@ -168,14 +168,14 @@ class Tracked:
         return json.dumps([encode_opening(generators.global_states(), "generators", self), parts]).encode()
 
     def rewind(self, opening: bytes) -> None:
-        states, parts = json.loads(opening)
+        states, parts = parse_opening(opening)
         for name in self.things.keys() & parts.keys():
             restorer = Restorer(self, Restoration("", self._all_objects, opening=True), (name,), lenient=True)
             try:
                 self.things[name] = restorer.plan(decode(parts[name]), self.things[name])()
             except StateMismatch:
                 continue  # it has changed shape within the epoch; the data's fingerprint tells if that matters
-        generators.set_global_states(decode(states))
+        generators.set_global_states(states)
 
     def settings(self) -> dict[str, Any]:
         found = {

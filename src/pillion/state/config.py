@@ -23,11 +23,11 @@ from pillion.errors import ConfigMismatch, UsageError
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING
 from pillion.state import masking
+from pillion.store import limits
 
-MAX_DEPTH = 32
-MAX_VALUES = 1_000_000
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SHOWN = 20
+_LONGEST_INTEGER = 10_000  # bits; parsers of JSON refuse one of over 4,300 digits
 
 Change = tuple[str, Any, Any]
 
@@ -67,34 +67,43 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
 
 class _Walk:
     def __init__(self) -> None:
-        self._values = 0
+        self._values = self._bytes = 0
 
     def value(self, value: Any, path: tuple[str, ...]) -> Any:
-        self._values += 1
-        if len(path) > MAX_DEPTH or self._values > MAX_VALUES:
-            raise UsageError(
-                f"config.{'.'.join(path[:3])} contains itself, or is past the limit of {MAX_DEPTH} levels and "
-                f"{MAX_VALUES:,} values. Keep data out of the config."
-            )
+        self._count(path, values=1)
         if isinstance(value, enum.Enum):
             return self.value(value.value, path) if isinstance(value.value, str) else value.name
         if value is None or isinstance(value, int):
-            return value
+            return hex(value) if value and value.bit_length() > _LONGEST_INTEGER else value
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else repr(float(value))
         if isinstance(value, str | os.PathLike):
-            text = str(os.fspath(value))
+            self._count(path, text=(text := str(os.fspath(value))))
             return masking.MASK if text and masking.names_a_secret(path[-1]) else _text(masking.mask_text(text))
         if (framework := registry.of_array(value)) is not None:
+            if (size := math.prod(filter(None, value.shape))) > limits.CONFIG_VALUES:  # before a dataset is copied
+                self._count(path, values=size)
             return self.value(framework.to_numpy(value).tolist(), path)
         if (fields := fields_of(value)) is not None:
             names = {key: _text(key if isinstance(key, str) else repr(key)) for key in fields}
+            self._count(path, text="".join(names.values()))
             return {names[key]: self.value(item, (*path, names[key])) for key, item in fields.items()}
         if isinstance(value, set | frozenset):
             return sorted((self.value(item, path) for item in value), key=repr)
         if isinstance(value, Sequence) and not isinstance(value, bytes):
             return [self.value(item, (*path, path[-1])) for item in value]
         return self._other(value, path)
+
+    def _count(self, path: tuple[str, ...], values: int = 0, text: str = "") -> None:
+        self._values += values
+        self._bytes += len(json.dumps(text[: limits.CONFIG_BYTES])) if text else 0
+        if len(path) > limits.DEPTH or self._values > limits.CONFIG_VALUES or self._bytes > limits.CONFIG_BYTES:
+            where = ".".join(("config", *path[:3]))[:200]
+            raise UsageError(
+                f"{where} contains itself, or is past the limit of {limits.DEPTH} levels, "
+                f"{limits.CONFIG_VALUES:,} values and {limits.CONFIG_BYTES // 1_000_000} MB of text. Keep data out of "
+                "the config."
+            )
 
     def _other(self, value: Any, path: tuple[str, ...]) -> Any:
         if isinstance(value, functools.partial):

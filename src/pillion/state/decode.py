@@ -11,29 +11,32 @@ from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint
 from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
+from pillion.state import schema
 from pillion.state.encode import FACTORIES
-from pillion.store import dtypes
+from pillion.store import dtypes, limits
 from pillion.store.checkpoint import ArrayReader
+from pillion.store.forms import Malformed, require
 from pillion.store.manifest import PartRecord
 
 KEEP: Any = type("Keep", (), {})()
 """In an epoch's opening state: this value was not recorded, and the live one stays."""
 
+_DEEPEST = 2 * limits.DEPTH + 2  # an object and the container of its state are one level to the encoder
 _NO_ARRAYS: dict[str, SavedArray] = {}
 _MAPPINGS = {"dict": dict, "ordereddict": collections.OrderedDict, "counter": collections.Counter}
-_COLLECTIONS: dict[str, Callable[[Any], Any]] = {
+_COLLECTIONS: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
     "set": set,
     "frozenset": frozenset,
     "complex": lambda parts: complex(*parts),
     "range": lambda parts: range(*parts),
-    "numbers": lambda array: array.read().tolist(),
 }
 _SCALARS: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
     "float": float,
     "str": lambda text: bytes.fromhex(text).decode(errors="surrogatepass"),
 }
+_INLINE = {"dtype": str, "shape": [int], "framework": str, "traits": dict, "value": str, str: object}
 
 
 def decode_part(record: PartRecord, reader: ArrayReader) -> Any:
@@ -45,44 +48,96 @@ def decode_part(record: PartRecord, reader: ArrayReader) -> Any:
             spec, entry["framework"], (first["file"], first["key"]), functools.partial(reader.read_into, entry)
         )
 
-    return decode(record["structure"], array)
+    return _Decoder(array, "whole").run(record["structure"])
 
 
-def decode(structure: Any, array: Callable[[str], SavedArray] = _NO_ARRAYS.__getitem__) -> Any:
+def decode(structure: Any, array: Callable[[str], SavedArray] | None = None) -> Any:
+    """Values whose objects may lack their extras or, without `array`, a self-contained opening."""
+    return (_Decoder(array, "values") if array else _Decoder(_NO_ARRAYS.__getitem__, "opening")).run(structure)
+
+
+def parse_opening(opening: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The states of the global generators, and each part's structure."""
     try:
-        return _node(structure, array)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise CorruptCheckpoint(f"A saved structure is malformed ({error!r}). Use another checkpoint.") from error
+        require(members := limits.parse_json(opening), (object, dict), "it")
+        require(states := decode(members[0]), {str: object}, "generators")
+    except ValueError as error:
+        raise CorruptCheckpoint(f"An epoch's saved opening is malformed ({error}). Use another checkpoint.") from error
+    return states, members[1]
 
 
-def _node(node: Any, array: Callable[[str], SavedArray]) -> Any:
-    if isinstance(node, list):
-        return [_node(item, array) for item in node]
-    if not isinstance(node, dict):
-        return node
-    kind, value = node["is"], node.get("value")
-    if kind == "array":
-        return array(node["value"])
-    if kind in _MAPPINGS or kind == "defaultdict":
+class _Decoder:
+    """What it returns is no deeper than a recursion can go, and each object and array in it has its kind's form."""
+
+    def __init__(self, array: Callable[[str], SavedArray], share: schema.Share) -> None:
+        self._array, self._share = array, share
+
+    def run(self, structure: Any) -> Any:
+        try:
+            return self._node(structure, 0)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            problem = error if isinstance(error, Malformed) else repr(error)[:200]
+            raise CorruptCheckpoint(f"A saved structure is malformed ({problem}). Use another checkpoint.") from error
+
+    def _node(self, node: Any, depth: int) -> Any:
+        if not isinstance(node, list | dict):
+            return node
+        if depth > _DEEPEST:
+            raise Malformed(f"is nested more than {limits.DEPTH} levels deep", "it")
+        if isinstance(node, list):
+            return [self._node(item, depth + 1) for item in node]
+        kind = node["is"]
+        if kind == "keep" and self._share == "opening":
+            return KEEP
+        value = node["value"]
+        if kind in ("array", "inline"):
+            array = self._array(value) if kind == "array" else _inline(node)
+            schema.check_array(array.spec)
+            return array
+        if kind in _MAPPINGS or kind == "defaultdict":
+            return self._mapping(node, depth)
+        if kind == "object":
+            state, extras = self._node(value, depth + 1), self._node(node.get("extras"), depth + 1)
+            saved = SavedObject(str(node["kind"]), str(node["type"]), state, extras)
+            schema.check_object(saved, self._share)
+            return saved
+        if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](self._items(value, depth))
+        if kind == "deque":
+            return collections.deque(self._items(value, depth), node["maxlen"])
+        if kind == "numbers":
+            return self._packed(value, depth).tolist()
+        if kind in ("bytes", "bytearray"):
+            data = bytes.fromhex(value) if isinstance(value, str) else self._packed(value, depth).tobytes()
+            return data if kind == "bytes" else bytearray(data)
+        return _SCALARS[kind](value)
+
+    def _mapping(self, node: dict[str, Any], depth: int) -> Any:
+        kind, value = node["is"], node["value"]
         mapping = _MAPPINGS[kind]() if kind in _MAPPINGS else collections.defaultdict(FACTORIES.get(node["factory"]))
-        for key, item in value.items() if isinstance(value, dict) else node["value"]:
-            mapping[_node(key, array)] = _node(item, array)
+        if isinstance(value, dict):
+            for key, item in value.items():
+                mapping[key] = self._node(item, depth + 1)
+        else:
+            for key, item in value:
+                mapping[self._node(key, depth + 1)] = self._node(item, depth + 1)
         return mapping
-    if kind == "object":
-        return SavedObject(str(node["kind"]), str(node["type"]), _node(value, array), _node(node.get("extras"), array))
-    if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind](_node(value, array))
-    if kind == "deque":
-        return collections.deque(_node(value, array), node["maxlen"])
-    if kind in ("bytes", "bytearray"):
-        data = bytes.fromhex(value) if isinstance(value, str) else _node(value, array).read().tobytes()
-        return data if kind == "bytes" else bytearray(data)
-    if kind == "inline":
-        return _inline(node)
-    return KEEP if kind == "keep" else _SCALARS[kind](node["value"])
+
+    def _items(self, node: Any, depth: int) -> list[Any]:
+        if not isinstance(node, list) and node["is"] != "numbers":
+            raise Malformed("has no list of items", "a collection")
+        items: list[Any] = self._node(node, depth)
+        return items
+
+    def _packed(self, node: Any, depth: int) -> NDArray[Any]:
+        array = self._node(node, depth + 1)
+        if not isinstance(array, SavedArray) or len(array.spec.shape) != 1:
+            raise Malformed("is not a flat array", "a packed value")
+        return array.read()
 
 
 def _inline(node: dict[str, Any]) -> SavedArray:
+    require(node, _INLINE, "an array")
     spec = ArraySpec(node["dtype"], tuple(node["shape"]), node["traits"])
     if spec.dtype not in dtypes.KNOWN:
         raise ValueError(spec.dtype)

@@ -13,9 +13,8 @@ from pillion.errors import Untrackable
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING, Adapter, ArraySpec, Context, Framework, Path, Role, dotted
 from pillion.state.adapters import adapter_for, type_name
-from pillion.store import dtypes
+from pillion.store import dtypes, limits
 
-MAX_DEPTH = 32
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 
 _MANY = 16
@@ -98,8 +97,8 @@ class Encoder:
             return self.array(value, framework, path)
         if id(value) in self._ancestors:
             raise refusal(path, "contains itself. Track a structure without the cycle")
-        if len(self._ancestors) >= MAX_DEPTH:
-            raise refusal(path, f"is nested more than {MAX_DEPTH} levels deep. Track a flatter structure")
+        if len(self._ancestors) >= limits.DEPTH:
+            raise refusal(path, f"is nested more than {limits.DEPTH} levels deep. Track a flatter structure")
         self._ancestors.add(id(value))
         try:
             adapter = None if kind in _CONTAINERS else adapter_for(value)
@@ -165,12 +164,14 @@ class Encoder:
         self.part.arrays.update(zip(keys, arrays, strict=True))
         return {name: {"is": "array", "value": key} for name, key in zip(value, keys, strict=True)}
 
-    def key(self, key: Any, path: Path) -> Any:
+    def key(self, key: Any, path: Path, depth: int = 0) -> Any:
         if isinstance(key, np.generic):  # equal to the Python number, and hashed alike
             key = key.item()
         elif isinstance(key, tuple | frozenset):
             kind = "tuple" if isinstance(key, tuple) else "frozenset"
-            items = [self.key(item, path) for item in key]
+            if len(self._ancestors) + depth >= limits.DEPTH:
+                raise refusal(path, f"has a key that is nested more than {limits.DEPTH} levels deep. Use a flatter one")
+            items = [self.key(item, path, depth + 1) for item in key]
             return {"is": kind, "value": items if kind == "tuple" else sorted(items, key=repr)}
         if not (key is None or type(key) in (bool, int, float, complex, str, bytes)):
             raise refusal(path, f"has a key or member of type {type(key).__qualname__}. Use strings or numbers")

@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from pillion.errors import StorageError
-from pillion.store import seal
+from pillion.store import limits, seal
 
 FORMAT = 1
 """The version of the run folder and of checkpoints that this pillion writes, and the newest that it reads."""
@@ -71,7 +71,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any] | None:
     """None if the file is missing or damaged."""
     with explained("read", path), contextlib.suppress(FileNotFoundError):
-        return seal.opened(path.read_bytes())
+        return seal.opened(limits.read(path, limits.RECORD_BYTES))
     return None
 
 
@@ -124,3 +124,6 @@ def explained(action: str, path: Path) -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         way_out = "Free some space there" if full else "Check the path, its permissions and its disk"
         raise StorageError(f"Could not {action} {path}: {error.strerror or error}. {way_out}.") from error
+    except limits.Exceeded as error:
+        way_out = "Restore it from a copy" if action == "read" else "Keep large data in a few arrays"
+        raise StorageError(f"Could not {action} {path}: {error}. {way_out}.") from None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pillion.errors import NotFound, RunLocked, StorageError, UsageError, listing
-from pillion.store import files, seal
+from pillion.store import files, limits, seal
 from pillion.store.lock import HEARTBEAT, LOCK, RunLock
 
 _RECORD = "run.json"
@@ -49,7 +49,7 @@ class RunFolder:
             state = f"it has no {_RECORD}" if os.path.exists(self.path) else "it does not exist"
             raise NotFound(f"{self.path} holds no run: {state}. Give the folder that was passed to pillion.Run.")
         with files.explained("read", path):
-            data = path.read_bytes()
+            data = limits.read(path, limits.RECORD_BYTES)
         record, expected = seal.opened(data), {"format": int, "id": str, "config": dict}
         files.refuse_newer(record.get("format") if record else seal.claimed_format(data), path)
         if record and all(isinstance(record.get(key), kind) for key, kind in expected.items()):

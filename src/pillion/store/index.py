@@ -16,6 +16,7 @@ import pydantic_core
 import xxhash
 
 from pillion.events import Event, Metrics
+from pillion.store import forms
 
 BLOCK_BYTES = 1 << 19
 """The stretch of journal after which a block ends, and so the most that a reader of a live run has to parse."""
@@ -25,6 +26,8 @@ OFFSET, STEP, TIME, VALUES = range(4)
 
 _MAGIC = b"pix1"
 _PREFIX = struct.Struct("<4sIQ")  # magic, length and checksum of the head
+_HEAD = (int, int, str, [(str, list, int, int, int)], int)
+_COUNTING = bytes(range(0x43))  # the highest byte of a float from 0 to 2⁴⁹
 
 
 class Group(NamedTuple):
@@ -59,6 +62,8 @@ class Block:
             data = self.body[at : at + size]
         else:
             data = os.pread(file.fileno(), size, self.body + at) if file else b""
+            if number < VALUES and data[15::8].translate(None, _COUNTING):  # no offset, step or time is like that
+                return None
         return array("d", data[8:]) if len(data) == size and xxhash.xxh3_64_digest(data[8:]) == data[:8] else None
 
     def is_sound(self, file: BinaryIO) -> bool:
@@ -140,13 +145,16 @@ def blocks(file: BinaryIO) -> Iterator[Block]:
 
 def _parse(head: bytes, body: int) -> Block | None:
     with contextlib.suppress(ValueError, TypeError):
-        start, end, checksum, groups, size = pydantic_core.from_json(head)
+        forms.require(members := pydantic_core.from_json(head), _HEAD)
+        start, end, checksum, groups, size = members
         block = Block(start, end, checksum, [Group(*each) for each in groups], size, body)
         fits = all(
-            each.rows > 0 and 0 <= each.at <= size - (VALUES + len(each.names)) * (8 + 8 * each.rows)
+            each.rows > 0
+            and each.at <= size - (VALUES + len(each.names)) * (8 + 8 * each.rows)
+            and set(map(type, each.names)) <= {str}
             for each in block.groups
         )
-        if fits and start < end and size >= 0:
+        if fits and start < end:
             return block
     return None
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import pydantic_core
 
-from pillion.events import Event, Metrics
-from pillion.store import files, index, lineage, seal
+from pillion.events import Event, Metrics, Notice
+from pillion.store import files, index, limits, lineage, seal
 
 FLUSH_EVERY = 0.2
 
@@ -118,9 +118,12 @@ class Journal:
 def encode(event: Event) -> bytes:
     """Strictly valid JSON: NaN and the infinities become strings."""
     try:
-        return _to_json(event)
-    except (pydantic_core.PydanticSerializationError, UnicodeError):
+        with contextlib.suppress(pydantic_core.PydanticSerializationError, UnicodeError):
+            return _to_json(event)
         return _to_json(event, _encodable)
+    except (ValueError, RecursionError) as error:  # readers would refuse it, or the writer's thread would end
+        message = f"A {event.type} event was left out of the journal: {ascii(str(error))[1:-1][:200]}."
+        return _to_json(Notice(step=event.step, time=event.time, message=message))
 
 
 def _to_json(event: Event, prepare: Callable[[Any], Any] | None = None) -> bytes:
@@ -130,7 +133,10 @@ def _to_json(event: Event, prepare: Callable[[Any], Any] | None = None) -> bytes
     else:
         record.update((name, getattr(event, name)) for name in event.__dataclass_fields__ if name not in record)
     ready = prepare(record) if prepare else record
-    return seal.sealed(pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=_fetch) + b"\n")
+    line = seal.sealed(pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=_fetch) + b"\n")
+    if len(line) > limits.RECORD_BYTES:
+        raise limits.Exceeded(f"it takes {len(line):,} bytes, and the limit is {limits.RECORD_BYTES:,}")
+    return line
 
 
 def _fetch(value: Any) -> float:

@@ -11,12 +11,17 @@ from typing import Any, BinaryIO
 import pydantic_core
 
 from pillion.errors import warn
-from pillion.events import EVENT_TYPES, Event, Metrics, Saved, Start
-from pillion.store import files, seal
+from pillion.events import EVENT_TYPES, End, Event, Metrics, Saved, Start
+from pillion.store import files, forms, limits, seal
 from pillion.store.folder import RunFolder
 
-_BLOCK = 1 << 16
+_BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 24
 _HIGHEST, _LATEST = 1 << 53, 1e11  # what a float holds as a step, and a calendar as a time
+_NAME = forms.Either(None, str)
+_PARENT = forms.Either(None, {"checkpoint": _NAME, "attempt": int, "event": int, "offset": int, str: object})
+_EPILOGUE = forms.Either(
+    None, {"checkpoint": _NAME, "once": [str], "logged": [str], "event": int, "offset": int, str: object}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +74,12 @@ def lines(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]
             return
         with file:
             position = file.seek(min(max(start, 0), os.fstat(file.fileno()).st_size))
-            for line in file:
+            while line := file.readline(limits.RECORD_BYTES + 1):
                 position += len(line)
-                if not line.endswith(b"\n") or (end is not None and position > end):
+                if end is not None and position > end:
+                    return
+                if not line.endswith(b"\n"):
+                    _require_line_fits(line)
                     return
                 yield line
 
@@ -93,7 +101,8 @@ def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
             size = file.seek(0, os.SEEK_END)
             position, rest = size if end is None else min(end, size), b""
             while position > 0:
-                length = min(max(_BLOCK, len(rest)), position)
+                _require_line_fits(rest)
+                length = min(max(_BLOCK, len(rest)), _LARGEST_BLOCK, position)
                 position = file.seek(position - length)
                 block = io.BytesIO(data := file.read(length) + rest).readlines()
                 rest, offset = block.pop(0) if position else b"", position + len(data)
@@ -101,6 +110,11 @@ def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
                     offset -= len(line)
                     if line.endswith(b"\n") and (event := parse_or_warn(line, path, offset)):
                         yield event
+
+
+def _require_line_fits(line: bytes) -> None:
+    if len(line) > limits.RECORD_BYTES:
+        raise limits.Exceeded(f"it has a line that is longer than the limit of {limits.RECORD_BYTES // 1_000_000} MB")
 
 
 class Tail:
@@ -136,6 +150,10 @@ def parse(line: bytes) -> Event | None:
             values = {name: float(value) for name, value in record["values"].items()}
             return kind(step=int(record["step"]), time=float(record["time"]), values=values)
         event: Event = _validator(kind.type).validate_python(record)
+        if isinstance(event, Start):
+            forms.require(event.parent, _PARENT)
+        elif isinstance(event, End):
+            forms.require(event.epilogue, _EPILOGUE)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         return None
     return event

@@ -11,7 +11,7 @@ from annotated_types import Ge
 from typing_extensions import TypedDict
 
 from pillion.errors import CorruptCheckpoint, StorageError, listing
-from pillion.store import dtypes, files
+from pillion.store import dtypes, files, forms, limits
 from pillion.store.seal import claimed_format, holds, sealed
 
 NAME = "manifest.json"
@@ -24,6 +24,13 @@ Layout = Literal["replicated", "sharded", "per_rank"]
 Count = Annotated[int, Ge(0)]
 
 _FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+_LABELS = {
+    "best?": [{"order": int, "metric": str, "mode": forms.Either("min", "max"), "score": float, str: object}],
+    "anchors?": {"phase": int, "steps": [int]},
+    "scored?": str,
+    str: object,
+}
+"""Readers and the retention rely on those that the built-in plugins give."""
 
 
 class Chunk(TypedDict):
@@ -90,14 +97,26 @@ class Manifest(Header):
 
 
 def seal(manifest: Manifest) -> bytes:
-    return sealed(pydantic_core.to_json(manifest, inf_nan_mode="strings") + b"\n")
+    data = sealed(pydantic_core.to_json(manifest, inf_nan_mode="strings") + b"\n")
+    if len(data) > limits.MANIFEST_BYTES:
+        raise StorageError(
+            f"The tracked state's plain values and names take {len(data) // 1_000_000:,} MB, and the limit is "
+            f"{limits.MANIFEST_BYTES // 1_000_000:,} MB. Keep large data in arrays."
+        )
+    return data
+
+
+def check_labels(labels: dict[str, Any]) -> None:
+    """Raises `ValueError` for labels that could not be written, or not read back."""
+    limits.require_modest(labels, values=limits.LABEL_VALUES)
+    forms.require(pydantic_core.from_json(pydantic_core.to_json(labels, inf_nan_mode="strings")), _LABELS, "labels")
 
 
 def read(folder: Path) -> Manifest:
     path = folder / NAME
     with files.explained("read", path):
         try:
-            data = path.read_bytes()
+            data = limits.read(path, limits.MANIFEST_BYTES)
         except FileNotFoundError:
             raise CorruptCheckpoint(f"{path} is missing.") from None
     try:
@@ -114,6 +133,7 @@ def _parse(data: bytes) -> Manifest:
     if not holds(data):
         raise ValueError("its checksum is wrong")
     manifest: Manifest = _validator().validate_json(data)
+    forms.require(manifest["labels"], _LABELS, "labels")
     if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
         raise ValueError("it names a file outside the checkpoint")
     for part in manifest["parts"].values():

@@ -1,10 +1,11 @@
 """The one way that JSON gets a checksum: an object's first member is the XXH3-64 of all the bytes after it."""
 
-import json
 import re
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
+
+from pillion.store import limits
 
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 
@@ -24,8 +25,8 @@ def holds(text: bytes) -> bool | None:
 def opened(text: bytes) -> dict[str, Any] | None:
     """The other members, or None if the object is damaged. One with no seal, as after an edit, is taken as it is."""
     try:
-        content = json.loads(text)
-    except (ValueError, RecursionError):
+        content = limits.parse_json(text)
+    except ValueError:
         return None
     if holds(text) is False or not isinstance(content, dict):
         return None
@@ -36,6 +37,6 @@ def opened(text: bytes) -> dict[str, Any] | None:
 def claimed_format(text: bytes) -> object:
     """Whatever the seal says: a newer format may be sealed in another way, and must not be taken for damage."""
     try:
-        return json.loads(text)["format"]
-    except (ValueError, TypeError, KeyError, RecursionError):
+        return limits.parse_json(text)["format"]
+    except (ValueError, TypeError, KeyError):
         return None

@@ -16,13 +16,12 @@ from pathlib import Path
 import numpy as np
 
 from pillion.errors import CorruptCheckpoint
-from pillion.store import dtypes, files, streams
+from pillion.store import dtypes, files, limits, streams
 from pillion.store.dtypes import Bytes
 from pillion.store.streams import checksum as checksum
 from pillion.store.threads import CORES, WORTH_A_THREAD, Threads
 
 SUFFIX = ".safetensors"
-MAX_HEADER = 100_000_000
 
 
 @dataclass(slots=True)
@@ -59,6 +58,7 @@ def header(entries: Iterable[tuple[str, str, tuple[int, ...]]], metadata: dict[s
     text = f"{{{','.join(members)}}}".encode()
     # Large data starts on a page, so that it can bypass the page cache. 4096, so that every machine writes the same.
     text += b" " * (-(8 + len(text)) % (4096 if offset >= WORTH_A_THREAD else 8))
+    limits.require_size(len(text), limits.RECORD_BYTES)
     return np.frombuffer(struct.pack("<Q", len(text)) + text, np.uint8)
 
 
@@ -78,8 +78,7 @@ class TensorFile:
         self._threads = Threads(CORES)
         try:
             (length,) = struct.unpack("<Q", self._file.read(8))
-            if length > MAX_HEADER:
-                raise ValueError(length)
+            limits.require_size(length, limits.RECORD_BYTES)
             self.header = json.loads(self._file.read(length))
         except (struct.error, ValueError, RecursionError):
             self.close()

@@ -1,15 +1,16 @@
 """JAX arrays with all that `jit` keys its cache on: dtype, weak type, key implementation and sharding."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from pillion.errors import Untrackable
+from pillion.errors import StateMismatch, Untrackable
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.store import dtypes
 
@@ -43,6 +44,16 @@ def _spec(dtype: np.dtype[Any], shape: tuple[int, ...], sharding: Sharding | Non
 
 
 def build(saved: SavedArray, like: Any) -> Any:
+    try:
+        return _build(saved, like)
+    except (TypeError, ValueError, LookupError) as error:
+        raise StateMismatch(
+            f"JAX cannot build a {saved.spec} array with the key type or the sharding that it was saved with (the "
+            'reason is above). Use the JAX version that saved it, or read it with framework="numpy".'
+        ) from error
+
+
+def _build(saved: SavedArray, like: Any) -> Any:
     shape, dtype, traits = saved.spec.shape, dtypes.numpy_dtype(saved.spec.dtype), saved.spec.traits
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         return saved.read()  # with x64 off, JAX would narrow it without a word
@@ -92,10 +103,12 @@ def _sharding(saved: dict[str, Any] | None, like: Any) -> Sharding | None:
         return live
     devices = {device.id: device for device in (jax.devices() if "mesh" in saved else jax.local_devices())}
     if "mesh" not in saved:
-        return live or (SingleDeviceSharding(devices[saved["device"]]) if saved.get("device") in devices else None)
+        return live or (
+            jax.device_put(0, devices[saved["device"]]).sharding if saved.get("device") in devices else None
+        )
     names, sizes, kinds = zip(*saved["mesh"]["axes"], strict=True) if saved["mesh"]["axes"] else ((), (), ())
-    wanted = saved["mesh"]["devices"] or range(int(np.prod(sizes)))
-    if not devices.keys() >= set(wanted):
+    wanted = saved["mesh"]["devices"] or range(math.prod(sizes))
+    if not all(number in devices for number in wanted):
         return live
     grid = np.array([devices[number] for number in wanted]).reshape(sizes)
     mesh = Mesh(grid, names, axis_types=tuple(AxisType[kind] for kind in kinds))

@@ -144,6 +144,9 @@ class ModuleView:
 
     def plan_entry(self, name: str, saved: Any, planner: Planner) -> Thunk:
         live = self.entries.get(name, MISSING)
+        is_weight = isinstance(live, torch.Tensor) and not name.endswith("_extra_state")
+        if is_weight and not isinstance(saved, SavedArray | SavedObject):
+            raise planner.mismatch(f"is a tensor, and was saved as a {type(saved).__name__}", name)
         if not isinstance(live, torch.Tensor) or name in self.lazy or not isinstance(saved, SavedArray):
             return planner.plan_anew(saved, MISSING if name in self.lazy else live, name)
         if self._tied_to.setdefault(tensors.identity(live), saved.identity) != saved.identity:

@@ -11,11 +11,7 @@ from typing import Any
 import yaml
 
 from pillion.errors import NotFound, UsageError
-from pillion.store import files
-
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
+from pillion.store import files, limits
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -26,26 +22,27 @@ _MARKS = {
 # What copying from a web page or a chat leaves, and tabs, which YAML forbids in an indent.
 _FENCE = re.compile(r"^```[a-z]*[ \t]*$", re.MULTILINE)
 _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:=,-]) *\xa0[ \xa0]*|\xa0(?=[=:\n])", re.MULTILINE)
+_TOML_NAME = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_DOTTED_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_TOML_NAME}\.){{{limits.DEPTH + 1}}}", re.MULTILINE)
 _JSON_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _JSON_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[\]}}])")
 
 
-def read(path: Path) -> Any:
+def read(path: Path, most_bytes: int = limits.PLUGIN_FILE_BYTES, most_values: int = limits.PLUGIN_FILE_VALUES) -> Any:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise UsageError(f"{path} has to end in .toml, .yaml, .yml or .json, which tells how to read it.")
     if not path.exists():
         raise NotFound(f"{path} does not exist. Check the path: a relative one starts in {Path.cwd()}.")
-    with files.explained("read", path), path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than 1 MB. Put the plugins in a file of their own.")
     try:
+        with files.explained("read", path):
+            data = limits.read(path, most_bytes)
         document = parse(_text(data))
-        _require_modest(document)
+        limits.require_modest(document, values=most_values)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        too_deep = f"it is nested more than {limits.DEPTH} levels deep"
+        problem = too_deep if isinstance(error, RecursionError) else " ".join(str(error).split())
         raise UsageError(f"{path} cannot be read as {path.suffix[1:].upper()}: {problem[:500]}. Correct it.") from None
     return document
 
@@ -60,24 +57,18 @@ def _text(data: bytes) -> str:
     return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " ").expandtabs(2), _FENCE.sub("", text))
 
 
-def _require_modest(document: Any) -> None:
-    """A few YAML aliases can stand for billions of values, or for a list that holds itself."""
-    level, count = [document], 0
-    for _ in range(MAX_DEPTH):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if (count := count + sum(map(len, containers))) > MAX_VALUES:
-            raise ValueError(f"it holds more than {MAX_VALUES:,} values")
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    if level:
-        raise RecursionError
-
-
 def _require_distinct(keys: Iterable[Any]) -> None:
     seen = set()
     for key in keys:
         if key in seen:
             raise ValueError(f"the key {key!r} is there twice")
         seen.add(key)
+
+
+def _toml(text: str) -> Any:
+    if _LONG_DOTTED_KEY.search(text):  # tomllib takes memory by the square of its length
+        raise RecursionError
+    return tomllib.loads(text)
 
 
 def _json(text: str) -> Any:
@@ -93,17 +84,23 @@ def _json(text: str) -> Any:
 class _Yaml(yaml.SafeLoader):
     """Numbers as in YAML 1.2, where `1e-3` is one, `010` is ten, and `1:30` is text."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            _require_distinct(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
+    _entries = 0
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError):  # PyYAML takes it that a value fits its tag
+            raise ValueError(f"line {node.start_mark.line + 1} is no !!{node.tag.rpartition(':')[2]}") from None
 
     def flatten_mapping(self, node: Any) -> None:
+        """Carries out `<<`, in place and once for each alias. PyYAML would keep the entries that are overridden."""
+        self._entries += len(node.value)
+        if self._entries > limits.CONFIG_VALUES:
+            raise ValueError(f"it merges more than {limits.CONFIG_VALUES:,} values")
+        _require_distinct(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         super().flatten_mapping(node)
-        # Keep only the pairs that win, or merges of merges would multiply.
-        node.value = list(
-            {key.value if isinstance(key.value, str) else key: (key, item) for key, item in node.value}.values()
-        )
+        last = {key.value if isinstance(key, yaml.ScalarNode) else key: (key, value) for key, value in node.value}
+        node.value = list(last.values())
 
     def construct_number(self, node: Any) -> Any:
         if ":" in node.value:
@@ -127,4 +124,4 @@ def _yaml(text: str) -> Any:
     return documents[0] if documents else None
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
+_PARSERS: dict[str, Callable[[str], Any]] = {".toml": _toml, ".yaml": _yaml, ".yml": _yaml, ".json": _json}

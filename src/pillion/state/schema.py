@@ -1,0 +1,74 @@
+"""What each kind of saved object and array holds, so that no adapter or framework meets anything else."""
+
+import math
+from typing import Any, Literal
+
+from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
+from pillion.store.forms import Either, Malformed, require
+
+Share = Literal["whole", "values", "opening"]
+"""Of an object: all that a resume needs, its state alone, or what an epoch's head may depend on."""
+
+_MOST_DIMENSIONS = 64  # NumPy's
+_NAMED: dict[Any, Any] = {str: object}
+_TENSOR = Either(SavedArray, SavedObject)
+_TRAINING = {"frozen": [str], "gradients": {str: _TENSOR}, "spent": [str], **_NAMED}
+_SPARSE = {"size": [int], "values": SavedArray}
+
+_STATES: dict[str, Any] = {
+    **dict.fromkeys(("namedtuple", "dataclass", "attributes", "torch.module", "torch.loader"), _NAMED),
+    **dict.fromkeys(("enum", "path", "torch.constant"), str),
+    **dict.fromkeys(("namespace", "jax.pytree", "jax.nnx"), dict),
+    "torch.leaf": _TENSOR,
+    "torch.sparse": Either(
+        {**_SPARSE, "indices": SavedArray, "coalesced": bool}, {**_SPARSE, "rows": SavedArray, "columns": SavedArray}
+    ),
+}
+_EXTRAS: dict[str, Any] = {
+    "jax.nnx": Either(None, {str: bool}),
+    "torch.leaf": {"parameter": bool, **_TRAINING},
+    "torch.module": {
+        "evaluating": [str],
+        "buffers": {str: _TENSOR},
+        "fingerprints": {str: str},
+        "lazy": [str],
+        "class": str,
+        **_TRAINING,
+    },
+    "torch.optimizer": Either(None, {"shapes": {str: str}, "parameters": {str: _TENSOR}, **_NAMED}),
+}
+_OPTIMIZER = {"state": dict, "param_groups": [{"params": [str], object: object}]}
+"""Where it has extras. One without them has a format of its own."""
+
+_MESH = {"axes": [(object, int, str)], "devices": Either(None, [int]), **_NAMED}
+_TRAITS = {
+    "scalar?": bool,
+    "order?": str,
+    "device?": str,
+    "dim_order?": [int],
+    "key_impl?": str,
+    "weak_type?": bool,
+    "sharding?": {"device?": int, "mesh?": _MESH, "spec?": list, "memory?": Either(None, str), **_NAMED},
+    **_NAMED,
+}
+
+
+def check_object(saved: SavedObject, share: Share) -> None:
+    form = _STATES.get(saved.kind, object)
+    if saved.kind == "torch.optimizer":
+        form = [dict] if share == "opening" else object if saved.extras is None else _OPTIMIZER
+    elif saved.kind in ("torch.leaf", "torch.sparse") and share == "values":
+        form = object  # a capture has None for a tensor that cannot be stored
+    require(saved.state, form, saved.kind)
+    if share != "values":
+        require(saved.extras, _EXTRAS.get(saved.kind, object), saved.kind, "extras")
+
+
+def check_array(spec: ArraySpec) -> None:
+    """The file's size bounds an array that has elements, but not the other dimensions of one that has none."""
+    if len(spec.shape) > _MOST_DIMENSIONS or (0 in spec.shape and math.prod(filter(None, spec.shape)) >= 1 << 58):
+        raise Malformed("is one that no array can have", "shape")
+    if spec.traits != {}:
+        require(spec.traits, _TRAITS, "traits")
+        if sorted(spec.traits.get("dim_order", dimensions := list(range(len(spec.shape))))) != dimensions:
+            raise Malformed("does not fit the shape", "traits", "dim_order")
