@@ -121,6 +121,16 @@ class Checkpointer:
     def newest_resume_step(self) -> int | None:
         return next((each.step for each in self.checkpoints()[::-1] if each.kind == "resume" and each.healthy), None)
 
+    def tidy(self, *, keep_resume_points: bool = False) -> None:
+        """Point `latest` at the newest checkpoint, and prune. For rank 0."""
+        with contextlib.suppress(OSError, StorageError):  # what cannot be done now is tried after the next save
+            checkpoints = self._list()
+            for each in [each for each in checkpoints if each.kind in ("resume", "final") and each.healthy][-1:]:
+                commit.point_latest(each)
+            for each in retention.expendable(checkpoints, self._policy(checkpoints)):
+                if not (keep_resume_points and each.kind == "resume"):
+                    commit.remove(each)
+
     def close(self, *, abandon: bool) -> None:
         if abandon:
             self._abandoned.set()
@@ -131,7 +141,7 @@ class Checkpointer:
         began = time.monotonic()
         try:
             contents = staged.snapshot.contents(self._abandoned)
-            sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._tidy, staged)
+            sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._record, staged)
             self._outcome = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
             self._known[self._outcome.path] = self._outcome
         except Exception as error:
@@ -147,18 +157,13 @@ class Checkpointer:
         self._journal.sync()
         return JournalRecord(event=mark.event, offset=mark.offset)
 
-    def _tidy(self, staged: Staged, saved: SavedCheckpoint) -> None:
+    def _record(self, staged: Staged, saved: SavedCheckpoint) -> None:
         self._known[saved.path] = saved
         size = sum(file["size"] for file in saved.outline["files"].values())
         blocked = staged.blocked + staged.snapshot.waited
         times = {"blocked": round(blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
         self._journal.append(Saved(step=saved.step, checkpoint=saved.name, kind=saved.kind, size=size, **times))
-        if saved.kind in ("resume", "final") and saved.healthy:
-            commit.point_latest(saved)
-        with contextlib.suppress(OSError, StorageError):  # what cannot be removed now is tried after the next save
-            checkpoints = self._list()
-            for each in retention.expendable(checkpoints, self._policy(checkpoints)):
-                commit.remove(each)
+        self.tidy()
 
     def _list(self) -> list[SavedCheckpoint]:
         paths = checkpoint_paths(self._root)

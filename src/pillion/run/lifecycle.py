@@ -109,6 +109,10 @@ class Lifecycle:
                 phases.saver.make_durable(phases.saver.stage("final"))
             phases.saver.checkpointer.wait()
             phases.saver.deliver()
+            if session.attempt.owner and phases.entered and not phases.saver.checkpointer.serial:
+                # A kill may have come between the last save and its pruning, or a mirror brought back a pruned best.
+                # But running a finished script again with a smaller `keep` is no order to delete.
+                phases.saver.checkpointer.tidy(keep_resume_points="offset" in session.attempt.origin.epilogue)
         if self.signals.received:
             self.leave_paused()
         latest = session.attempt.origin.latest

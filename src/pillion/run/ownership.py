@@ -71,6 +71,7 @@ class Ownership:
     def open_attempt(self, step: int, parent: dict[str, Any] | None, warn: Callable[[str], None]) -> int:
         folder = self._folder
         commit.sweep(folder.checkpoints)
+        folder.sweep()
         self._number = number = folder.claim_attempt()
         self._undo.callback(folder.withdraw, number)
         self.environment = Environment(folder.attempt(number))

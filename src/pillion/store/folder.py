@@ -15,7 +15,8 @@ from pillion.store import files, limits, seal
 from pillion.store.lock import HEARTBEAT, LOCK, RunLock
 
 _RECORD = "run.json"
-_HARMLESS = {LOCK, HEARTBEAT, files.TEMPORARY + _RECORD, ".DS_Store", "lost+found", ".gitkeep"}
+_SCRATCH = files.TEMPORARY + "scratch"
+_HARMLESS = {LOCK, HEARTBEAT, _SCRATCH, files.TEMPORARY + _RECORD, ".DS_Store", "lost+found", ".gitkeep"}
 
 
 class RunFolder:
@@ -24,6 +25,8 @@ class RunFolder:
         self.shown = os.fspath(path)
         """As the user wrote it, for messages."""
         self.checkpoints = self.path / "checkpoints"
+        self.scratch = self.path / _SCRATCH
+        """For whoever holds the lock, even before the folder holds a run."""
 
     def attempt(self, number: int) -> Path:
         return self.path / "attempts" / f"{number:04d}"
@@ -95,6 +98,14 @@ class RunFolder:
             files.sync_directory(self.attempt(number).parent)
             files.sync_directory(self.path)
         return number
+
+    def sweep(self) -> None:
+        """Remove the files that a killed attempt left half written, outside `checkpoints`."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        for place in ("attempts/*", "media"):
+            for path in self.path.glob(f"{place}/{files.TEMPORARY}*"):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def withdraw(self, attempt: int) -> None:
         """Take back an attempt that was refused before it trained."""
