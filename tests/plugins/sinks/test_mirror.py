@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -20,7 +21,9 @@ import pytest
 
 import pillion
 from pillion.history import remote
+from pillion.history.verify import verify
 from pillion.plugins.sinks import mirror as mirror_module
+from pillion.store.folder import RunFolder
 from pillion.store.remote import layout, storage
 from tests import toys
 from tests.harness import attempt, flip_byte, folder_state, frozen, history_of, in_child, reference
@@ -185,6 +188,61 @@ def test_a_download_that_is_killed_never_lets_the_run_start_over(path, other, ur
     assert "w.safetensors" in fetched and "other.safetensors" in fetched
     assert_whole(other, 8)
     assert not list(other.rglob(".tmp-*"))
+
+
+def killed_with_a_temporary_folder(folder, *args):
+    tempfile.tempdir = str(folder)
+    return killed_at_download(*args)
+
+
+def test_a_first_start_that_is_killed_leaves_nothing_outside_its_folder(tmp_path, path, other, url):
+    train(path, url, 6)
+    (temporary := tmp_path / "tmp").mkdir()
+    assert in_child(killed_with_a_temporary_folder, temporary, other, url, 0).code == -signal.SIGKILL
+    train(other, url, 8)
+    assert not [*temporary.iterdir(), *other.rglob(".tmp-*")]
+
+
+def log_a_picture(run):
+    run.log(picture=pillion.Image(np.eye(run.step + 1)))
+
+
+def killed_before_a_rename(path, url, pattern):
+    move = Watched.mv
+    Watched.mv = lambda fs, old, new: os.kill(os.getpid(), 9) if pattern in new else move(fs, old, new)
+    train(path, None, 4, each=log_a_picture)
+    train(path, url, 6, each=log_a_picture)
+
+
+@pytest.mark.filterwarnings("ignore:.*was saved and is gone")
+@pytest.mark.parametrize("pattern", ["/events/", "/code/"])
+def test_what_a_killed_upload_left_is_cleared_and_never_fetched(pattern, path, other, url, far):
+    assert in_child(killed_before_a_rename, path, url, pattern).code == -signal.SIGKILL
+    assert list(far.rglob(".tmp-*"))
+    train(other, url, 8)
+    assert not [*far.rglob(".tmp-*"), *other.rglob(".tmp-*")]
+
+
+@pytest.mark.parametrize("pattern", ["/media/", "/code/"])
+def test_a_killed_upload_leaves_no_record_of_files_that_it_did_not_send(pattern, path, other, url):
+    assert in_child(killed_before_a_rename, path, url, pattern).code == -signal.SIGKILL
+    with pytest.warns(pillion.PillionWarning, match="was saved and is gone"):
+        train(other, url, 8, each=log_a_picture)
+    assert verify(RunFolder(other)).problems == []
+
+
+def test_a_best_that_a_lagging_mirror_still_has_does_not_come_back(tmp_path, path, url, far):
+    def until(steps):
+        train(path, url, steps, each=lambda run: run.score(val=run.step), plugins=[best])
+
+    best = pillion.KeepBest(metric="val", mode="max")
+    until(2)
+    lagging = shutil.copytree(far, tmp_path / "lagging")
+    until(4)
+    shutil.rmtree(far)
+    lagging.rename(far)
+    until(4)
+    assert [each.step for each in pillion.open(path).checkpoints() if each.kind == "best"] == [4]
 
 
 def test_a_download_that_broke_off_does_not_throw_the_mirrors_lead_away(path, other, url, watch):

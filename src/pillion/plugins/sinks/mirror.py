@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import threading
 import time
 import uuid
@@ -71,7 +72,8 @@ class Mirror(Sink):
         if place and (place.is_relative_to(path.resolve()) or path.resolve().is_relative_to(place)):
             raise UsageError(f"The mirror {place} overlaps the run's folder {path}. Give it a place of its own.")
         self._warnings = []
-        with contextlib.closing(self._connect(folder)) as mirror:
+        shutil.rmtree(folder.scratch, ignore_errors=True)  # a killed start's
+        with contextlib.closing(self._connect(folder.scratch)) as mirror:
             try:
                 if not fresh:
                     download.fetch_run(mirror, folder, self._warnings.append)
@@ -90,7 +92,9 @@ class Mirror(Sink):
         while self._warnings:
             run.warn(self._warnings.pop(0))
         if run.is_main:
-            self._sender = _Sender(self._connect(RunFolder(run.path)), run)
+            # Beside the checkpoints, for hard links, and named so that the next start sweeps it up.
+            scratch = RunFolder(run.path).checkpoints / f"{files.TEMPORARY}step-mirror-{uuid.uuid4().hex[:8]}"
+            self._sender = _Sender(self._connect(scratch), run)
 
     def on_loop(self, run: RunView) -> None:
         """Nothing is sent sooner: a start that is refused before it trains must leave no trace in the mirror either."""
@@ -109,11 +113,7 @@ class Mirror(Sink):
         if sender:
             sender.finish()
 
-    def _connect(self, folder: RunFolder) -> storage.Storage:
-        # Beside the checkpoints, for hard links, and named so that the next start sweeps it up. But until the folder
-        # holds a run, a file of ours in it would make it look like someone else's.
-        beside = folder.checkpoints / f"{files.TEMPORARY}step-mirror-{uuid.uuid4().hex[:8]}"
-        scratch = beside if folder.holds_run() else storage.temporary_folder()
+    def _connect(self, scratch: Path) -> storage.Storage:
         url = str(self._place or self.url)
         return storage.Storage(url, self.storage_options, scratch, timeout=self.timeout, apart=True)
 

@@ -19,7 +19,7 @@ PINS = "pins.json"
 """Lists the other checkpoints that plugins need after a resume from this one."""
 
 CHECKPOINT = re.compile(r"checkpoints/(step-[0-9]{8,}-([0-9]{4,9})-[0-9]{4,12})/([^/]+)")
-ATTACHMENT = re.compile(r"attempts/[0-9]{4,9}/(environment\.json|git\.diff|code/.+)|media/[^./][^/]*")
+ATTACHMENT = re.compile(r"(?!.*/\.tmp-)(attempts/[0-9]{4,9}/(environment\.json|git\.diff|code/.+)|media/[^./][^/]*)")
 WHOLE_JOURNAL = re.compile(r"attempts/([0-9]{4,9})/events\.jsonl")
 _PIECE = re.compile(r"attempts/([0-9]{4,9})/events/([0-9]{1,18})-([0-9]{12})-([0-9]{12})-([0-9a-f]{16})\.jsonl")
 
@@ -118,6 +118,13 @@ def is_resume_point(checkpoint: SavedCheckpoint) -> bool:
     return checkpoint.kind == "resume" and checkpoint.healthy
 
 
+def is_half_sent(name: str) -> bool:
+    """A piece of journal or an attachment whose upload was killed. No later upload need have the same name."""
+    folder, _, base = name.rpartition("/")
+    whole = f"{folder}/{base.removeprefix(files.TEMPORARY)}"
+    return whole != name and bool(_PIECE.fullmatch(whole) or ATTACHMENT.fullmatch(whole))
+
+
 def own_names(storage: Storage, sizes: dict[str, int]) -> list[str]:
     """All that pillion wrote, but for the record. Manifests come first."""
     saved, _ = checkpoints(storage, sizes, storage.scratch / "manifests")
@@ -127,4 +134,4 @@ def own_names(storage: Storage, sizes: dict[str, int]) -> list[str]:
         named.update(note.removesuffix(PENDING) + name for name in read_names(storage, note) or ())
     manifests = [name for name in sizes if (match := CHECKPOINT.fullmatch(name)) and match[3] == manifest.NAME]
     rest = [name for name in sizes if name in named or _PIECE.fullmatch(name) or ATTACHMENT.fullmatch(name)]
-    return list(dict.fromkeys([*manifests, *rest, *notes]))
+    return list(dict.fromkeys([*manifests, *rest, *filter(is_half_sent, sizes), *notes]))

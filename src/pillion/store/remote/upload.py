@@ -57,9 +57,9 @@ class Upload:
             batch, more = self._plan()
             self._clear_debris(batch)
             with self._holding(batch) as held:
+                self._send_attachments()  # a resume from these checkpoints would not log their media again
                 for checkpoint in held:
                     self._send_checkpoint(checkpoint)
-            self._send_attachments()
             self._prune()
             if len(held) == len(batch):
                 self._send_journals(ended)
@@ -87,6 +87,8 @@ class Upload:
             raise Displaced(f"Another machine has gone on with the run in {storage.shown}.")
         if layout.run_id(storage, storage.read(layout.RECORD) or b"") is None:
             storage.put(self._folder.path / layout.RECORD, layout.RECORD)
+        for name in list(filter(layout.is_half_sent, sizes)):
+            self._delete(name)
         found, _ = layout.checkpoints(storage, sizes, storage.scratch / "manifests")
         self.mirrored = [
             each
@@ -129,8 +131,9 @@ class Upload:
     def _send_attachments(self) -> None:
         root = self._folder.path
         for top in ("attempts", "media"):
-            for place, _, names in os.walk(root / top):
-                for path in (Path(place, name) for name in names):
+            # `environment.json` vouches for the code and the diff, so it follows them.
+            for place, _, names in os.walk(root / top, topdown=False):
+                for path in (Path(place, name) for name in sorted(names, key="environment.json".__eq__)):
                     name = path.relative_to(root).as_posix()
                     if layout.ATTACHMENT.fullmatch(name) and is_safe(name) and not path.is_symlink():
                         with contextlib.suppress(FileNotFoundError):
