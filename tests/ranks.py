@@ -43,10 +43,15 @@ def _rank(join, rank, size, port, function, args, kwargs):
     return value
 
 
-def on_ranks(function, *args, size=2, join="torch", **kwargs):
-    """Calls `function(rank, ...)` on each. Like a launcher, it ends the others when one has been killed."""
+def launch(function, *args, size=2, join="torch", **kwargs):
+    """Calls `function(rank, ...)` on each."""
     port = free_port()
-    children = [Child(_rank, join, rank, size, port, function, args, kwargs) for rank in range(size)]
+    return [Child(_rank, join, rank, size, port, function, args, kwargs) for rank in range(size)]
+
+
+def on_ranks(function, *args, **kwargs):
+    """Like a launcher, it ends the others when one has been killed."""
+    children = launch(function, *args, **kwargs)
     deadline = time.monotonic() + 120
     while any(child.process.is_alive() for child in children) and time.monotonic() < deadline:
         if any(child.process.exitcode == -signal.SIGKILL for child in children):
