@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Byte code is written at the first import, since compiling every installed file takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test pytest chaos lint format docs surface bench
+.PHONY: help demo test pytest chaos lint format docs surface bench kills
 
 help: ## List these commands
 	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
@@ -39,6 +39,9 @@ surface: .venv/.dev ## Rewrite the listing of the public surface, after adding t
 
 bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the table in docs/performance.md
 	.venv-peers/bin/python benchmarks/suite.py
+
+kills: .venv-peers/.peers ## Kill pillion and its peers alike, and print the table of docs/reliability.md
+	.venv-peers/bin/python benchmarks/kill_peers.py
 
 .venv/.pip .venv-peers/.pip:
 	$(PYTHON) -m venv $(@D)
