@@ -71,6 +71,7 @@ class _Decoder:
 
     def __init__(self, array: Callable[[str], SavedArray], share: schema.Share) -> None:
         self._array, self._share = array, share
+        self._sound_traits: collections.deque[dict[str, Any]] = collections.deque(maxlen=8)
 
     def run(self, structure: Any) -> Any:
         try:
@@ -92,7 +93,7 @@ class _Decoder:
         value = node["value"]
         if kind in ("array", "inline"):
             array = self._array(value) if kind == "array" else _inline(node)
-            schema.check_array(array.spec)
+            schema.check_array(array.spec, self._sound_traits)
             return array
         if kind in _MAPPINGS or kind == "defaultdict":
             return self._mapping(node, depth)

@@ -1,6 +1,7 @@
 """What each kind of saved object and array holds, so that no adapter or framework meets anything else."""
 
 import math
+from collections import deque
 from typing import Any, Literal
 
 from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
@@ -64,11 +65,14 @@ def check_object(saved: SavedObject, share: Share) -> None:
         require(saved.extras, _EXTRAS.get(saved.kind, object), saved.kind, "extras")
 
 
-def check_array(spec: ArraySpec) -> None:
-    """The file's size bounds an array that has elements, but not the other dimensions of one that has none."""
+def check_array(spec: ArraySpec, sound_traits: deque[dict[str, Any]]) -> None:
+    """Most arrays of a part share a few traits, so those that have passed are kept in `sound_traits`."""
+    # The file's size bounds an array that has elements, but not the other dimensions of one that has none.
     if len(spec.shape) > _MOST_DIMENSIONS or (0 in spec.shape and math.prod(filter(None, spec.shape)) >= 1 << 58):
         raise Malformed("is one that no array can have", "shape")
     if spec.traits != {}:
-        require(spec.traits, _TRAITS, "traits")
+        if spec.traits not in sound_traits:
+            require(spec.traits, _TRAITS, "traits")
+            sound_traits.appendleft(spec.traits)
         if sorted(spec.traits.get("dim_order", dimensions := list(range(len(spec.shape))))) != dimensions:
             raise Malformed("does not fit the shape", "traits", "dim_order")
