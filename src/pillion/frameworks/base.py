@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -334,8 +334,8 @@ class Framework(ABC):
         """How to page-lock staging memory, if these arrays are on a device that profits from it."""
         return None
 
-    def float_at_hand(self, array: Any) -> float | None:
-        """The quick way to `number`, for an array that is one float in host memory. None for any other."""
+    def numbers_at_hand(self, values: Collection[Any]) -> list[Any] | None:
+        """The quick way to `number`: Python's scalars, or None unless each value is one element in host memory."""
         return None
 
     def number(self, array: Any) -> float | Pending:

@@ -1,6 +1,7 @@
 """What the process, its children and the GPUs are using."""
 
 import contextlib
+import importlib
 import os
 import threading
 import time
@@ -32,6 +33,8 @@ class SystemStats(Plugin):
     def on_loop(self, run: RunView) -> None:
         if self._usage is None:
             self._usage, self._sampled = _Usage(), run.step
+            with contextlib.suppress(ImportError):  # now, so that its megabytes do not arrive in mid-run
+                importlib.import_module("pynvml")
 
     def on_boundary(self, run: RunView) -> None:
         if self._schedule.due(run, alone=True) and not (self._sampling and self._sampling.is_alive()):

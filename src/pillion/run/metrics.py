@@ -35,8 +35,8 @@ class Mean:
 def to_number(value: Any, name: str) -> Number:
     """Never waits for a device, and keeps no graph alive."""
     framework = registry.of_array(value)
-    if framework and (number := framework.float_at_hand(value)) is not None:
-        return number
+    if framework and (numbers := framework.numbers_at_hand([value])) and type(numbers[0]) is float:
+        return numbers[0]
     if framework and math.prod(value.shape) != 1:
         raise UsageError(
             f"{name} has the shape {tuple(value.shape)}, and a metric is one number. Pass its mean, or wrap it in "
@@ -116,16 +116,14 @@ class Window:
 
     def add(self, metrics: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
         values = self.values
-        if not (values or prefix) and _is_plain(metrics):
-            values.update(metrics)
+        if not (values or prefix) and (plain := metrics if _is_plain(metrics) else _read_at_once(metrics)):
+            values.update(plain)
             return
         for key, value in metrics.items():
             name = key if not prefix and type(key) is str else f"{prefix}{key}"
             if type(value) is float:
                 pass
-            elif (framework := registry.of_array(value)) and (number := framework.float_at_hand(value)) is not None:
-                value = number
-            elif (framework or type(value) is int) and not isinstance(value, str):
+            elif (type(value) is int or registry.of_array(value)) and not isinstance(value, str):
                 value = to_number(value, name)  # before the tests for abstract classes, which are slow
             else:
                 if isinstance(value, Mapping):
@@ -183,6 +181,13 @@ def _is_plain(metrics: Mapping[Any, Any]) -> bool:
         if type(value) is not float or type(name) is not str:
             return False
     return True
+
+
+def _read_at_once(metrics: Mapping[Any, Any]) -> dict[str, float] | None:
+    """Where all values are arrays that need no wait."""
+    framework = registry.of_array(next(iter(arrays := metrics.values())))
+    numbers = framework.numbers_at_hand(arrays) if framework else None
+    return plain if numbers and _is_plain(plain := dict(zip(metrics, numbers))) else None  # noqa: B905  slow
 
 
 def _term(value: Any, name: str) -> Number:

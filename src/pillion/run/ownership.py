@@ -88,8 +88,8 @@ class Ownership:
     def begin(
         self, position: Callable[[], Position | None], pause: Callable[[], None], warn: Callable[[str], None]
     ) -> None:
-        path = self._folder.journal(self._number)
-        self._feeders = [sinks.SinkFeeder(each, path, warn) for each in self._options.plugins if isinstance(each, Sink)]
+        given = [each for each in self._options.plugins if isinstance(each, Sink)]
+        self._feeders = [sinks.SinkFeeder(each, self.journal, warn) for each in given]
         self._pulse = threading.Thread(
             target=self._keep_pulsing, args=(position, pause), name="pillion-pulse", daemon=True
         )

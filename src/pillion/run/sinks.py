@@ -1,35 +1,34 @@
 """Feeds each sink from the journal file, on a thread of its own. One that falls behind costs no memory."""
 
-import itertools
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from pillion.events import Event
 from pillion.plugins.base import Sink
 from pillion.plugins.sinks.tracker import Tracker, TrackerError, describe
-from pillion.store.journal import FLUSH_EVERY
-from pillion.store.lineage import Tail
+from pillion.store.follower import Bell, Follower
+from pillion.store.journal import FLUSH_EVERY, Journal
 
 CLOSE_PATIENCE = 10.0
 """Seconds for which the end of a run waits for its sinks. Each gets its `extra_time` on top."""
 
-_BATCH = 2000
 _LONGEST_BACKOFF = 60.0
 
 
 class SinkFeeder:
-    def __init__(self, sink: Sink, journal: Path, warn: Callable[[str], None]) -> None:
-        self._sink, self._tail, self._warn = sink, Tail(journal), warn
+    def __init__(self, sink: Sink, journal: Journal, warn: Callable[[str], None]) -> None:
+        self._sink, self._journal, self._warn = sink, journal, warn
         self._unsent: list[Event] = []
         self._warned = False
-        self._closing = threading.Event()
+        self._closing, self._bell = threading.Event(), Bell()
         self._thread = threading.Thread(target=self._feed, name=f"pillion-{type(sink).__name__}", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closing.set()
+        self._bell.ring()
 
     def wait(self, since: float, patience: float) -> None:
         if patience:
@@ -39,14 +38,20 @@ class SinkFeeder:
             self._complain(f"had not caught up {patience:.0f} s after the end of the run")
 
     def _feed(self) -> None:
-        pause, work = FLUSH_EVERY, self._sink.supervise if isinstance(self._sink, Tracker) else self._catch_up
-        while not self._closing.wait(pause):
-            pause = FLUSH_EVERY if self._attempt(work) else min(2 * pause, _LONGEST_BACKOFF)
+        work: Callable[[], None]
+        if isinstance(self._sink, Tracker):
+            work = self._sink.supervise
+        else:
+            work = functools.partial(self._catch_up, self._journal.follow(self._bell))
+        backoff = 0.0
+        while not self._closing.wait(backoff):
+            self._bell.wait(FLUSH_EVERY)
+            backoff = 0 if self._attempt(work) else min(2 * backoff + FLUSH_EVERY, _LONGEST_BACKOFF)
         self._attempt(work)
         self._attempt(self._sink.flush)
 
-    def _catch_up(self) -> None:
-        while events := self._unsent or list(itertools.islice(self._tail.new_events(), _BATCH)):
+    def _catch_up(self, follower: Follower) -> None:
+        while events := self._unsent or follower.take():
             self._unsent = events
             self._sink.write(events)
             self._unsent = []

@@ -3,7 +3,10 @@
 It is derived, so it is never synced, and a reader that finds it missing, behind or damaged parses the journal instead.
 """
 
+import bisect
 import contextlib
+import itertools
+import operator
 import os
 import struct
 from array import array
@@ -76,6 +79,14 @@ class Block:
         return xxhash.xxh3_64_hexdigest(os.pread(journal.fileno(), self.end - self.start, self.start)) == self.checksum
 
 
+class Batch(NamedTuple):
+    """The fields of several `Metrics` in a row, as parsing their lines would give them."""
+
+    steps: list[int]
+    times: list[float]
+    values: list[dict[str, float]]
+
+
 @dataclass(slots=True)
 class Builder:
     """Gathers journal lines into the next block."""
@@ -95,6 +106,21 @@ class Builder:
         self._digest.update(line)
         self.end += len(line)
         return self.end - self.start >= BLOCK_BYTES
+
+    def add_batch(self, batch: Batch, lines: list[bytes]) -> Iterator[Block]:
+        """Does what `add` would for each event, and finishes the blocks that fill up."""
+        offsets, first = list(itertools.accumulate(map(len, lines), initial=self.end)), 0
+        events = zip(offsets, *batch, strict=False)
+        for names, alike in itertools.groupby(map(tuple, batch.values)):
+            stop, pack = first + operator.countOf(alike, names), struct.Struct(f"{VALUES + len(names)}d").pack
+            while first < stop:
+                last = bisect.bisect_left(offsets, self.start + BLOCK_BYTES, first + 1, stop)
+                fitting = itertools.islice(events, last - first)
+                packed = [pack(offset, step, time, *values.values()) for offset, step, time, values in fitting]
+                self._rows.setdefault((Metrics.type, *names), array("d")).frombytes(b"".join(packed))
+                if self.add(b"".join(lines[first:last]), None):
+                    yield self.finish()
+                first = last
 
     def finish(self) -> Block:
         groups, body = [], bytearray()

@@ -1,8 +1,11 @@
 """Writing one attempt's journal: append-only, one event a line, off the training thread."""
 
 import contextlib
+import itertools
+import operator
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +13,28 @@ from pathlib import Path
 from typing import Any
 
 import pydantic_core
+from pydantic_core import core_schema
 
 from pillion.events import Event, Metrics, Notice
 from pillion.store import files, index, limits, lineage, seal
+from pillion.store.follower import Bell, Follower, Stretch
+from pillion.store.index import Batch
 
 FLUSH_EVERY = 0.2
+
+_Row = tuple[int, float, dict[str, Any]]
+"""The step, time and values of a `Metrics`, which takes longer to make."""
+
+_BACKLOG = 1 << 13
+"""A loop that logs this many numbers between two flushes calls the writer early, so that memory stays flat."""
+_ROW_WEIGHT = 10
+"""A row takes about the memory of this many numbers, besides its own."""
+_NAP, _MOST_NAPS = 0.0002, 64
+
+_values_to_json = pydantic_core.SchemaSerializer(
+    core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema()), {"ser_json_inf_nan": "strings"}
+).to_json
+_LOST_SURROGATE = "\N{REPLACEMENT CHARACTER}".encode()
 
 
 @dataclass(slots=True)
@@ -26,23 +46,42 @@ class Mark:
 
 
 class Journal:
-    """`append` may be called from any thread and never waits. Values on a device are fetched by the writer."""
+    """`append` may be called from any thread. Values on a device are fetched by the writer."""
 
     def __init__(self, path: Path, on_error: Callable[[OSError], None]) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
         files.sync_directory(path.parent)
-        self._on_error = on_error
-        self._queue: deque[Event | Mark] = deque()
+        self._path, self._on_error = path, on_error
+        self._queue: deque[_Row | Event | Mark] = deque()
+        self._backlog = 0
+        self._followers: list[Follower] = []
         self._unwritten = bytearray()
         self._events = 0
         self._index: Path | None = index.path_of(path)
         self._block = index.Builder()
         self._unindexed: list[index.Block] = []
         self._writing = threading.Lock()
-        self._closing = threading.Event()
+        self._closing, self._bell = threading.Event(), Bell()
         self._thread = threading.Thread(target=self._keep_writing, name="pillion-journal", daemon=True)
         self._thread.start()
-        self.append: Callable[[Event], None] = self._queue.append
+
+    def append(self, event: Event) -> None:
+        if type(event) is Metrics:
+            self.append_metrics(event.step, event.time, event.values)
+        else:
+            self._queue.append(event)
+
+    def append_metrics(self, step: int, when: float, values: dict[str, Any]) -> None:
+        self._queue.append((step, when, values))
+        self._backlog += len(values) + _ROW_WEIGHT
+        if self._backlog >= _BACKLOG:
+            self._make_way()
+
+    def follow(self, bell: Bell) -> Follower:
+        """The bell rings when there is something new."""
+        with self._writing:
+            self._followers.append(follower := Follower(self._path, self._block.end - len(self._unwritten), bell))
+        return follower
 
     def mark(self) -> Mark:
         mark = Mark()
@@ -52,15 +91,12 @@ class Journal:
     def flush(self) -> None:
         """Write all that was appended. What the disk refuses is kept for the next try."""
         with self._writing:
-            for _ in range(len(self._queue)):
-                entry = self._queue.popleft()
-                if isinstance(entry, Mark):
-                    entry.event, entry.offset = self._events, self._block.end
-                    self._end_block()  # so that all the history of a checkpoint has a checksum
-                else:
-                    self._add(entry)
-            while self._unwritten:
-                del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+            stretch = self._encode_queue()
+            if self._unwritten:
+                while self._unwritten:
+                    del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+                for follower in self._followers:
+                    follower.offer(stretch)
             if self._unindexed:
                 files.sync(self._descriptor)  # so that a journal which is shorter than its index has been cut
                 self._write_index()
@@ -71,6 +107,7 @@ class Journal:
 
     def close(self) -> None:
         self._closing.set()
+        self._bell.ring()
         self._thread.join()
         self.mark()
         try:
@@ -78,17 +115,54 @@ class Journal:
         finally:
             os.close(self._descriptor)
 
-    def _add(self, event: Event) -> None:
-        try:
-            line = _to_json(event)
-            full = self._block.add(line, event)
-        except (ValueError, TypeError, RuntimeError):  # index the line as a reader will find it
-            line = encode(event)
-            full = self._block.add(line, lineage.parse(line))
+    def _make_way(self) -> None:
+        """The writer needs the GIL. If a disk or a device holds it up instead, the loop soon goes on without it."""
+        self._bell.ring()
+        for _ in range(_MOST_NAPS):
+            if not self._backlog:
+                return
+            time.sleep(_NAP)
+        self._backlog = 0
+
+    def _encode_queue(self) -> Stretch:
+        stretch = Stretch(self._block.end)
+        taken: list[Any] = [self._queue.popleft() for _ in range(len(self._queue))]
+        self._backlog = 0
+        for kind, entries in itertools.groupby(taken, type):
+            if kind is tuple:
+                self._add_rows(list(entries), stretch)
+            elif kind is Mark:
+                self._end_block()  # so that all the history of a checkpoint has a checksum
+                for mark in entries:
+                    mark.event, mark.offset = self._events, self._block.end
+            else:
+                for event in entries:
+                    self._add(event, stretch)
+        stretch.end = self._block.end
+        return stretch
+
+    def _add(self, event: Event, stretch: Stretch) -> None:
+        stretch.entries.append(line := encode(event))
         self._unwritten += line
         self._events += 1
-        if full:
+        if self._block.add(line, lineage.parse(line)):  # the index has it as a reader will find it
             self._end_block()
+
+    def _add_rows(self, rows: list[_Row], stretch: Stretch) -> None:
+        """Nearly all events are metrics, and many at once take less time than one by one."""
+        try:
+            batch, lines = _encode_rows(rows)
+        except (ValueError, TypeError, OverflowError):
+            lines = []
+        text = b"".join(lines)
+        if not lines or _LOST_SURROGATE in text or max(map(len, lines)) > limits.RECORD_BYTES:
+            for step, when, values in rows:
+                self._add(Metrics(step=step, time=when, values=values), stretch)
+            return
+        stretch.entries.append(batch)
+        self._unwritten += text
+        self._events += len(rows)
+        self._unindexed += self._block.add_batch(batch, lines)
 
     def _end_block(self) -> None:
         if self._block.end > self._block.start:
@@ -105,7 +179,10 @@ class Journal:
 
     def _keep_writing(self) -> None:
         failing = False
-        while not self._closing.wait(FLUSH_EVERY):
+        while True:
+            self._bell.wait(FLUSH_EVERY)
+            if self._closing.is_set():
+                return
             try:
                 self.flush()
                 failing = False
@@ -124,6 +201,16 @@ def encode(event: Event) -> bytes:
     except (ValueError, RecursionError) as error:  # readers would refuse it, or the writer's thread would end
         message = f"A {event.type} event was left out of the journal: {ascii(str(error))[1:-1][:200]}."
         return _to_json(Notice(step=event.step, time=event.time, message=message))
+
+
+def _encode_rows(rows: list[_Row]) -> tuple[Batch, list[bytes]]:
+    steps, times, values = (list(map(operator.itemgetter(place), rows)) for place in range(3))
+    if set(map(type, itertools.chain.from_iterable(map(dict.values, values)))) != {float}:
+        values = [{name: _fetch(value) for name, value in each.items()} for each in values]
+    times = [int(each * 1e4 + 0.5) / 1e4 for each in times]
+    texts = zip(steps, pydantic_core.to_json(times)[1:-1].split(b","), map(_values_to_json, values), strict=True)
+    lines = list(map(seal.sealed, map(b'{"type":"metrics","step":%d,"time":%b,"values":%b}\n'.__mod__, texts)))
+    return Batch(steps, times, values), lines
 
 
 def _to_json(event: Event, prepare: Callable[[Any], Any] | None = None) -> bytes:

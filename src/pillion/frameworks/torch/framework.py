@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,12 +87,12 @@ class Torch(Framework):
         device = next((array.device for array in arrays if array.is_cuda), None)
         return functools.partial(cuda.pin, device) if device else None
 
-    def float_at_hand(self, array: Any) -> float | None:
+    def numbers_at_hand(self, values: Collection[Any]) -> list[Any] | None:
         try:
-            value = array.item() if type(array) is torch.Tensor and array.is_cpu else None
+            numbers = [each.item() for each in values if type(each) is torch.Tensor and each.is_cpu]
         except RuntimeError:  # several elements
             return None
-        return value if type(value) is float else None
+        return numbers if len(numbers) == len(values) else None
 
     def number(self, array: Any) -> float | Pending:
         if distributed.is_dtensor(array):
