@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, cast
 
-from pillion import console
-from pillion.activations.recorder import Recorder, Selection, globs
+from pillion import console, globs
+from pillion.activations.recorder import Recorder, Selection
 from pillion.errors import UsageError, listing, warn
 from pillion.frameworks import registry
 from pillion.state.adapters import adapter_for
@@ -114,7 +114,9 @@ def capturing(
     """
     folder = Path(path).expanduser().absolute()
     models = {} if model is None else {"": model}
-    with recording(folder, globs("include", include), globs("exclude", exclude), models, {}) as recorder:
+    wanted = 'names or globs, such as ["encoder/*"]'
+    include, exclude = globs.checked("include", include, wanted), globs.checked("exclude", exclude, wanted)
+    with recording(folder, include, exclude, models, {}) as recorder:
         yield
     if not recorder.count:
         (console.say if recorder.asked else warn)(why_nothing(recorder))

@@ -1,19 +1,18 @@
 """Appends captured values to a file. `docs/format.md` describes the format."""
 
-import fnmatch
 import itertools
 import json
 import os
 import re
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
-from pillion.errors import UsageError
+from pillion import globs
 from pillion.state import survey
 from pillion.state.encode import Part
 from pillion.store import files, limits, seal
@@ -40,17 +39,7 @@ class Selection:
     model: Hashable = None
 
     def matches(self, name: str) -> bool:
-        def any_of(patterns: tuple[str, ...]) -> bool:
-            return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-        return any_of(self.include) and not any_of(self.exclude)
-
-
-def globs(option: str, patterns: Iterable[str] | str) -> tuple[str, ...]:
-    found = tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
-    if not all(isinstance(pattern, str) for pattern in found):
-        raise UsageError(f'{option} takes names or globs, such as ["encoder/*"], not {patterns!r}.')
-    return found
+        return globs.matches(name, self.include) and not globs.matches(name, self.exclude)
 
 
 class Recorder:

@@ -1,6 +1,5 @@
 """`pillion watch`."""
 
-import fnmatch
 import itertools
 import time
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from pillion import console
+from pillion import console, globs
 from pillion.cli import curves, output
 from pillion.errors import NotFound, listing
 from pillion.events import Position
@@ -59,7 +58,7 @@ def _looks(folder: RunFolder, every: float) -> Iterator[Outline]:
 def _chosen(outline: Outline, patterns: list[str]) -> list[str]:
     names = ranked(outline)
     if patterns:
-        matches = (name for each in patterns for name in names if name == each or fnmatch.fnmatchcase(name, each))
+        matches = (name for each in patterns for name in names if globs.matches(name, each))
         return list(dict.fromkeys(matches))
     return [name for name, interest in names.items() if interest < Interest.MEASURED]
 

@@ -1,11 +1,11 @@
 """A metric that is the mean of others."""
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from pillion import globs
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.view import Numbers, RunView
 from pillion.plugins.watcher import Name
@@ -69,14 +69,10 @@ class Average(Plugin):
             run.score({self.into: sum(scores[name] for name in sorted(scores)) / len(scores)})
 
     def _is_whole(self, names: Iterable[str]) -> bool:
-        return self._parts == set(names) and all(any(_matches(name, each) for name in names) for each in self.of)
+        return self._parts == set(names) and all(any(globs.matches(name, each) for name in names) for each in self.of)
 
     def _matching(self, names: Iterable[str]) -> list[str]:
-        return sorted(name for name in names if name != self.into and any(_matches(name, each) for each in self.of))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
+        return sorted(name for name in names if name != self.into and globs.matches(name, self.of))
 
 
 def _is_glob(pattern: str) -> bool:

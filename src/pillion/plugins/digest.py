@@ -1,12 +1,12 @@
 """Sums up a stretch of the journal for people: `Progress` and `MetricsTable` show it."""
 
-import fnmatch
 import functools
 import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pillion import globs
 from pillion.events import Event, Metrics, Scores, Stats
 
 _MONITORS = ("time/", "system/", "grad/", "weight/", "lr/", "update/", "progress/")
@@ -85,7 +85,7 @@ class Digest:
 
     def _wants(self, name: str) -> bool:
         if (wanted := self._wanted.get(name)) is None:
-            matches = any(name == each or fnmatch.fnmatchcase(name, each) for each in self._globs or ())
+            matches = globs.matches(name, self._globs or ())
             wanted = self._wanted[name] = not name.startswith(_MONITORS) if self._globs is None else matches
         return wanted
 

@@ -1,10 +1,10 @@
 """How each weight tensor's values are spread."""
 
-import fnmatch
 from typing import Annotated
 
 from pydantic import Field
 
+from pillion import globs
 from pillion.errors import listing
 from pillion.events import Media
 from pillion.frameworks import binning, registry
@@ -37,7 +37,7 @@ class Histograms(Plugin):
             return
         patterns = [self.include] if isinstance(self.include, str) else self.include
         weights = parameters(run)
-        chosen = [name for name in weights if any(fnmatch.fnmatchcase(name, each) for each in patterns)]
+        chosen = [name for name in weights if globs.matches(name, patterns)]
         if not chosen and not self._warned:
             self._warned = True
             run.warn(f"Histograms(include={self.include!r}) matches no tracked weight. There are: {listing(weights)}.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, overload
 
+from pillion import globs
 from pillion.data import passes
 from pillion.errors import UsageError
 from pillion.plugins.base import Plugin
@@ -44,7 +45,8 @@ class Run:
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
             raise UsageError(f"Run takes the path of a folder, not {path!r}.")
-        plain, allowed = configs.to_plain(config), configs.globs(allow_change)
+        plain = configs.to_plain(config)
+        allowed = globs.checked("allow_change", allow_change, 'config keys or globs, such as ["epochs", "log.*"]')
         plugins, launch = with_defaults(plugins, defaults), naming.launch_key(configs.digest(plain, allowed))
         self._keeper = Keeper(Options(RunFolder(path), plain, plugins, resume_mode(resume), allowed, launch))
 

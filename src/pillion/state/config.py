@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import enum
-import fnmatch
 import functools
 import inspect
 import json
@@ -12,12 +11,13 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from pillion import globs
 from pillion.console import printable
 from pillion.errors import ConfigMismatch, UsageError
 from pillion.frameworks import registry
@@ -129,21 +129,10 @@ def changes(old: Any, new: Any, path: str = "") -> list[Change]:
     return [] if same else [(path, old, new)]
 
 
-def globs(allow_change: Iterable[str] | str) -> tuple[str, ...]:
-    patterns = (
-        (allow_change,)
-        if isinstance(allow_change, str) or not isinstance(allow_change, Iterable)
-        else tuple(allow_change)
-    )
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise UsageError(f'allow_change takes config keys or globs, such as ["epochs", "log.*"], not {allow_change!r}.')
-    return patterns
-
-
 def is_allowed(key: str, patterns: Sequence[str]) -> bool:
     """A pattern also covers all that lies below the key it names."""
     prefixes = [key[:end] for end in range(len(key) + 1) if key[end : end + 1] in (".", "")]
-    return any(prefix == each or fnmatch.fnmatchcase(prefix, each) for prefix in prefixes for each in patterns)
+    return any(globs.matches(prefix, patterns) for prefix in prefixes)
 
 
 def check(folder: Path, old: dict[str, Any], new: dict[str, Any], patterns: Sequence[str]) -> list[Change]:
