@@ -5,6 +5,8 @@ import functools
 import io
 import math
 import shutil
+import sys
+import types
 
 import numpy as np
 import PIL.Image
@@ -17,6 +19,9 @@ from pillion.plugins.sinks import sender
 from tests import trackers
 from tests.harness import attempt
 from tests.waiting import wait_until
+
+# As where TensorFlow is not installed. Its import alone would cost more than these tests.
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
 
 def read(folder):
