@@ -68,7 +68,7 @@ class Carried:
             elif entry.slot and entry.moved and not always and (entry.phase == phase or entry.owner() is owner):
                 self._learn(entry, now != key[2], path)
             if entry.owner() is not owner or entry.slot is None:
-                entry.slot, entry.owner = slot, _reference(owner)
+                entry.slot, entry.owner = slot, reference_to(owner)
             entry.phase, entry.state = phase, None
             self._entries[key], slots[path], built[path] = entry, entry.slot, key[2]
             self._in_use.append((key[2], entry))
@@ -132,7 +132,7 @@ def _name(path: str) -> str:
     return path.rpartition(":")[2] if ":" in path else ""
 
 
-def _reference(owner: Any) -> Callable[[], Any]:
+def reference_to(owner: Any) -> Callable[[], Any]:
     """Weak, so that last epoch's data can be freed. Only generators, which are small, do not allow that."""
     try:
         return weakref.ref(owner)

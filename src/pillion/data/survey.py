@@ -5,15 +5,14 @@ import gc
 import itertools
 import math
 import types
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from pillion.data.continuity import Outline
 from pillion.data.fingerprint import Fingerprint
-from pillion.data.hidden import Hidden
+from pillion.data.hidden import Hidden, reference_to
 from pillion.errors import Untrackable
 from pillion.frameworks import fields, generators, registry
 from pillion.frameworks.base import Companion, Loader, Slot
@@ -95,14 +94,14 @@ class Survey:
             if _is_iterator(each) and not path.startswith(kept):
                 if any(each is other for other, _ in earlier) and _holds_a_position(each):
                     yield SHARED_ITERATOR
-                memory.append((_reference(each), None))
+                memory.append((reference_to(each), None))
         for each in map(_memory, [*self._orders(), *self._subsets()]):
             if (content := _content(each)) is not None:
                 order = str(Fingerprint(each, width=64))
                 before = next((marks for other, marks in earlier if other is each), None)
                 if before and before[0] == content and before[1] != order and not self.is_tracked(each):
                     yield SHUFFLED_IN_PLACE
-                memory.append((_reference(each), (content, order)))
+                memory.append((reference_to(each), (content, order)))
 
     def has_new_generator(self) -> bool:
         now = generators.owned_by(self._data)
@@ -219,13 +218,9 @@ def _holds_a_position(iterator: Any) -> bool:
     return counts or any(issubclass(type(each), Iterator) for each in gc.get_referents(iterator))
 
 
-def _reference(value: Any) -> Callable[[], Any]:
-    return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
-
-
 def _own_state(owner: Any) -> Slot:
     """A slot that does not keep last epoch's stream alive."""
-    reference = _reference(owner)
+    reference = reference_to(owner)
 
     def live() -> Slot:
         return fields.own_state(reference()) or Slot(lambda: None, lambda _: None)

@@ -1,7 +1,8 @@
 """Random generators: the global ones, and those that an object owns."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pillion.errors import StateMismatch
@@ -34,6 +35,16 @@ def set_global_states(states: Mapping[str, Any]) -> None:
         for name, state in states.items():
             if name.partition(".")[0] == framework.name:
                 put(functools.partial(framework.set_global_generator, name), state, f"the global generator {name}")
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Building or tracing a model draws random numbers, which the script around it must not notice."""
+    states = global_states()
+    try:
+        yield
+    finally:
+        set_global_states(states)
 
 
 def read(slots: Mapping[str, Slot]) -> States:

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import PillionError, UsageError, listing
-from pillion.frameworks import registry
-from pillion.models.chance import generators_kept
+from pillion.frameworks import generators, registry
 from pillion.models.sources import path_of
 from pillion.models.stored import MODULE
 from pillion.state.adapters import adapter_for
@@ -66,7 +65,7 @@ def export(model: Any, path: str | os.PathLike[str], *, example: Any, format: st
         )
     name = _choose(format, target, framework)
     _require_replaceable(target, name)
-    with generators_kept(), files.explained("export to", target):
+    with generators.kept(), files.explained("export to", target):
         _require_runtime(name)
         exporter = registry.extension(framework, "exporting").Exporter(model, *_arguments(model, example))
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -8,9 +8,8 @@ import platform
 from typing import Any, TypeVar, overload
 
 from pillion.errors import StateMismatch, UsageError, warn
-from pillion.frameworks import registry
+from pillion.frameworks import generators, registry
 from pillion.models import classes, configs, format, weights
-from pillion.models.chance import generators_kept
 from pillion.models.classes import register as register
 from pillion.models.sources import path_of
 from pillion.models.stored import MODULE, Stored, of_part
@@ -98,7 +97,7 @@ def load_model(path: str | os.PathLike[str], cls: type | None = None) -> Any:
             return restore.build(stored.tree())
         kind: Any = classes.find(info["class"] and info["class"]["name"], cls, file.path)
         config = configs.unpack(info["config"], description.get("exact", {}).get("config"))
-        with generators_kept():
+        with generators.kept():
             if hasattr(kind, classes.HOOK):
                 config, adapted = kind.adapt_saved(config, restore.build(stored.tree()), info)
                 stored = of_part(encode_values(adapted, "model"), stored.label)

@@ -5,9 +5,9 @@ from typing import Any
 
 from pillion.errors import listing
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING, dotted
+from pillion.frameworks.base import MISSING
 from pillion.state import config, survey
-from pillion.state.encode import Part
+from pillion.state.encode import Part, object_settings
 
 _MOST_SETTINGS = 100
 _HOW = 'change it inside a step, under `if run.once("some name"):`'
@@ -15,14 +15,7 @@ _HOW = 'change it inside a step, under `if run.once("some name"):`'
 
 def settings(name: str, part: Part, value: Any) -> dict[str, Any]:
     """The hyperparameters in a part, as plain values by path."""
-    found = {
-        dotted((*path, key)): setting
-        for path, (adapter, each) in part.objects.items()
-        for key, setting in adapter.settings(each).items()
-    }
-    for array in part.main_arrays().values():
-        if (setting := array.framework.setting(array.path, array.value)) is not None:
-            found[dotted(array.path)] = setting
+    found = object_settings(part.objects) | part.array_settings()
     if isinstance(value, int | float) or (registry.of_array(value) and not value.shape and "float" in str(value.dtype)):
         found[name] = value
     if type(value) is dict and len(value) <= _MOST_SETTINGS:

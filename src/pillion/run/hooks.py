@@ -18,7 +18,6 @@ class Hooks:
 
     def __init__(self, plugins: Sequence[Plugin]) -> None:
         self.plugins = plugins
-        self.on_start = self._overriding("on_start")
         self.tracked_parts = self._overriding("tracked_parts")
         self.on_step_start = self._overriding("on_step_start")
         self.on_item = self._overriding("on_item")
@@ -31,7 +30,6 @@ class Hooks:
         self.on_boundary = self._overriding("on_boundary")
         self.on_diverge = self._overriding("on_diverge")
         self.on_saved = [_showing(hook) for hook in self._overriding("on_saved")]
-        self.on_close = self._overriding("on_close")
 
     def retention(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
         return retention_of(self.plugins, checkpoints)

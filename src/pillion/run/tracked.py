@@ -14,7 +14,7 @@ from pillion.group import Group, Solo
 from pillion.state import survey
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_opening
-from pillion.state.encode import Part, encode, encode_opening
+from pillion.state.encode import Part, encode, encode_opening, object_settings
 from pillion.state.restore import Restoration, Restorer
 from pillion.store import files
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
@@ -178,16 +178,10 @@ class Tracked:
         generators.set_global_states(states)
 
     def settings(self) -> dict[str, Any]:
-        found = {
-            dotted((*path, key)): setting
-            for path, (adapter, each) in self.objects.items()
-            for key, setting in adapter.settings(each).items()
-        }
+        found = object_settings(self.objects)
         trees = [name for name in self.things if (name,) not in self.objects or self.objects[name,][0].role is None]
         for part in self.encode(trees).values():
-            for array in part.main_arrays().values():
-                if (setting := array.framework.setting(array.path, array.value)) is not None:
-                    found[dotted(array.path)] = setting
+            found |= part.array_settings()
         return found
 
     def parameter_counts(self, parts: Mapping[str, Part]) -> dict[str, dict[str, int]]:

@@ -4,6 +4,7 @@ import base64
 import collections
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +51,19 @@ class Part:
 
     def main_arrays(self) -> dict[str, LiveArray]:
         return {key: array for key, array in self.arrays.items() if not array.aside}
+
+    def array_settings(self) -> dict[str, Any]:
+        """Hyperparameters that are held as arrays, such as a learning rate that optax has injected."""
+        found = ((each.path, each.framework.setting(each.path, each.value)) for each in self.main_arrays().values())
+        return {dotted(path): setting for path, setting in found if setting is not None}
+
+
+def object_settings(objects: Mapping[Path, tuple[Adapter, Any]]) -> dict[str, Any]:
+    return {
+        dotted((*path, key)): setting
+        for path, (adapter, each) in objects.items()
+        for key, setting in adapter.settings(each).items()
+    }
 
 
 class TooLarge(Exception):
