@@ -96,6 +96,18 @@ def assert_verdict(result, beginning, *phrases):
         assert phrase in result.stdout
 
 
+def test_weights_that_are_not_finite_at_a_resume_point_are_not_taken_for_untracked_state():
+    body = """
+    with pillion.Run("runs/real", defaults=False) as run:
+        run.track(w=w)
+        for step in run.steps(30):
+            w[:] = np.nan if step == 6 else step
+    """
+    result = drill(script(body))
+    assert result.returncode and not result.stdout
+    assert "By step 7, w had turned non-finite" in " ".join(result.stderr.split())
+
+
 def test_the_repaired_script_is_exact_in_four_starts():
     result = subprocess.run([*PILLION, "drill", "--", *script(FAULTY), "none"], capture_output=True, text=True)
     assert_verdict(result, "exact: the first 30 steps", "from step 7 and from step 17")

@@ -119,6 +119,22 @@ def test_moments_that_something_else_can_write_to_are_copied_at_once(path, copie
     assert whole and views and not copier.halfway.is_set()
 
 
+def test_a_moment_can_be_resized_between_loops_and_after_a_write(path, copier):
+    def grow(optimizer):
+        for moment in moments_of(optimizer):
+            moment.resize_(2 * moment.numel()).zero_()
+
+    def write_and_grow(optimizer):
+        assert copier.halfway.wait(60)
+        each_moment(lambda moment: moment.add_(0))(optimizer)
+        grow(optimizer)
+        copier.go_on.set()
+
+    optimizer, whole = train(path, write_and_grow)
+    grow(optimizer)  # the save at the loop's end has held them again
+    assert whole and {moment.numel() for moment in moments_of(optimizer)} == {4 * SIZE}
+
+
 def test_without_copy_on_write_in_torch_all_is_copied_at_once(path, copier, monkeypatch):
     monkeypatch.delattr(torch, "_lazy_clone")
     _, whole = train(path, lambda optimizer: (WRITES["through data"](optimizer), copier.go_on.set()))

@@ -247,6 +247,9 @@ class Companion:
         """
         return [None] * len(arrays)
 
+    def let_go(self) -> None:
+        """The save that `hold` was called for is over."""
+
     def skip_update(self, of: Any) -> None:
         """`run.check` is about to return False."""
 

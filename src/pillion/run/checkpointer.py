@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,11 @@ from typing import Any
 
 from pillion.errors import PillionError, StorageError
 from pillion.events import Saved
-from pillion.frameworks.base import Context
 from pillion.group import Group
 from pillion.plugins.view import SaveClock
 from pillion.run.attempt import Unrecorded
 from pillion.run.cursor import Cursor
+from pillion.run.tracked import Tracked
 from pillion.state import snapshot
 from pillion.state.encode import Part
 from pillion.state.survey import Health
@@ -48,7 +49,7 @@ class Checkpointer:
         attempt: int,
         journal: Journal | Unrecorded,
         group: Group,
-        context: Context,
+        context: Tracked,
         policy: Callable[[Sequence[SavedCheckpoint]], retention.Retention],
         on_done: Callable[[Staged, SavedCheckpoint | Exception], None],
     ) -> None:
@@ -96,14 +97,20 @@ class Checkpointer:
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
         with files.without_collection():
-            taken = snapshot.Snapshot(parts(), self._context, self._staging, self.health, self._group, alone=alone)
+            taken = snapshot.Snapshot(
+                parts(), self._context, self._staging, self.health, self._group, kept_in=self._root if alone else None
+            )
         self.clock = SaveClock(time.monotonic(), max(time.monotonic() - began, self.clock.cost))
         return Staged(header, taken, self._journal.mark(), began, time.monotonic() - began)
 
     def write(self, staged: Staged) -> None:
         self._outcome = None
-        self._writer = threading.Thread(target=self._write, args=(staged,), name="pillion-save", daemon=True)
-        self._writer.start()
+        writer = threading.Thread(target=self._write, args=(staged,), name="pillion-save", daemon=True)
+        try:
+            writer.start()
+            self._writer = writer
+        except RuntimeError:  # no thread is to be had
+            self._write(staged)
         if not staged.snapshot.copied:
             self.wait()
 
@@ -112,6 +119,8 @@ class Checkpointer:
         if self._writer:
             self._writer.join()
             self._writer = None
+        for companion in self._context.companions():
+            companion.let_go()
         return self._outcome
 
     def checkpoints(self) -> list[SavedCheckpoint]:
@@ -140,18 +149,23 @@ class Checkpointer:
     def _write(self, staged: Staged) -> None:
         began = time.monotonic()
         try:
-            contents = staged.snapshot.contents(self._abandoned)
-            sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._record, staged)
-            self._outcome = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
-            self._known[self._outcome.path] = self._outcome
+            self._outcome = self._commit(staged)
         except Exception as error:
             self._outcome = error
+            _drop_tracebacks(error)
         staged.snapshot.close()
         # The writer competes with training for the processor and the disk; count a tenth of its time.
         waited = (time.monotonic() - began) * (0.1 if staged.snapshot.copied else 1)
         self.clock = SaveClock(self.clock.at, staged.blocked + staged.snapshot.waited + waited)
         if not self._abandoned.is_set():
             self._on_done(staged, self._outcome)
+
+    def _commit(self, staged: Staged) -> SavedCheckpoint:
+        contents = staged.snapshot.contents(self._abandoned)
+        sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._record, staged)
+        saved = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
+        self._known[saved.path] = saved
+        return saved
 
     def _sync(self, mark: Mark) -> JournalRecord:
         self._journal.sync()
@@ -172,3 +186,12 @@ class Checkpointer:
                 self._known[path] = SavedCheckpoint.from_outline(path, SavedCheckpoint(path).outline)
         self._known = {path: self._known[path] for path in paths if path in self._known}
         return list(self._known.values())
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold views of the staging memory, which could then be neither grown nor freed."""
+    while error:
+        if not isinstance(error, PillionError | OSError):
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -1,9 +1,14 @@
 """Copies this rank's share of encoded state into staging memory, ready for the store to write."""
 
 import ctypes
+import mmap
+import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
 
 from pillion.frameworks.base import Context, Framework
 from pillion.group import Group
@@ -14,6 +19,7 @@ from pillion.state.shares import File, Piece, Share
 from pillion.store import dtypes, tensorfile
 from pillion.store.commit import Contents
 from pillion.store.dtypes import Bytes, Finiteness
+from pillion.store.files import explained, without_collection
 from pillion.store.late import LateCopies
 from pillion.store.manifest import PartRecord
 from pillion.store.staging import Pin, Staging, copy_now
@@ -45,17 +51,20 @@ class Snapshot:
         health: survey.Health,
         group: Group,
         *,
-        alone: bool = False,
+        kept_in: Path | None = None,
     ) -> None:
-        """With `alone`, the other ranks are not waited for now. This rank then has to copy all that it holds."""
-        self._parts, self._health, self._alone = parts, health, alone
+        """`kept_in` is for one that may be written later, or never: a folder, for where memory is lacking.
+
+        The other ranks are then not waited for now, so this rank has to copy all that it holds.
+        """
+        self._parts, self._health, self._alone = parts, health, kept_in is not None
         self._abandoned = threading.Event()
         self._share = Share(parts, group)
         self._marks = self._share.marks()
-        if not alone:
+        if not self._alone:
             self._share.leave_to_others(self._marks)
         self._files = self._share.files()
-        self._late = _copy(self._files, context, staging)
+        self._late = _copy(self._files, context, staging) or (_spill(self._files, kept_in) if kept_in else None)
         self.copied = self._late is not None
         """False where memory was lacking: the live arrays are then read, and training has to wait for that."""
         for part in parts.values() if self.copied else ():
@@ -96,7 +105,8 @@ class Snapshot:
             for piece in suspects[self._share.stored_as(array)]
             if self._finiteness([piece]) > limit
         ]
-        return self._share.records(self._files), nonfinite
+        with without_collection():
+            return self._share.records(self._files), nonfinite
 
     def _finiteness(self, run: Sequence[Piece]) -> Finiteness:
         dtype = run[0].spec.dtype
@@ -157,6 +167,17 @@ def _copy(files: Sequence[File], context: Context, staging: Staging) -> LateCopi
     for piece in others:
         piece.value = None
     return late
+
+
+def _spill(files: Sequence[File], folder: Path) -> LateCopies:
+    """A file without a name stands in for the staging memory."""
+    with explained("keep a copy of the state in", folder), tempfile.TemporaryFile(dir=folder) as spill:
+        spill.truncate(shares.lay_out(files) + 1)
+        for piece in (piece for file in files for piece in file.pieces):
+            spill.seek(piece.start)
+            spill.write(_bytes_of(piece).data)
+        spill.flush()
+        return LateCopies(np.frombuffer(mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
 
 
 def _hold(pieces: Sequence[Piece], context: Context, staging: Staging) -> dict[int, Bytes]:

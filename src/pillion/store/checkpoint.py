@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
 from pillion.group import Group, together
 from pillion.store import dtypes, files, manifest, tensorfile
 from pillion.store.manifest import ArrayRecord, Kind, Manifest, PartRecord
+from pillion.store.threads import Threads
 
 _NAME = re.compile(r"step-[0-9]{8,}-([0-9]{4,9})-([0-9]{4,12})")
 _RANK = re.compile(r"\.rank([0-9]{1,9})\.")
@@ -96,8 +96,9 @@ class SavedCheckpoint:
         self._verified.update(writers)
 
     def _verify_files(self, names: set[str]) -> None:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(self._verify_file, sorted(names - self._verified)))
+        with Threads(4) as threads:
+            for wait in [threads.start(self._verify_file, name) for name in sorted(names - self._verified)]:
+                wait()
 
     def _verify_file(self, name: str) -> None:
         path, expected = self.path / name, self.manifest["files"][name]

@@ -88,8 +88,7 @@ def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
 
     with Threads(3) as threads:
         writing = {name: threads.start(write, name) for name in contents.files}
-        with files.without_collection():
-            parts, nonfinite = contents.describe()
+        parts, nonfinite = contents.describe()
         return receipts.Receipt(
             files={name: wait() for name, wait in writing.items()}, parts=parts, nonfinite=nonfinite
         )

@@ -98,13 +98,27 @@ def matches_its_name(path: Path) -> bool:
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
     """For building very many small containers, which the cycle collector would walk again and again."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
+    _collection_pauses.append(None)
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        del _collection_pauses[-1:]
+
+
+def _collect_in_child() -> None:
+    """A loader worker that is forked while another thread saves would otherwise never collect."""
+    if _collection_pauses:
+        _collection_pauses.clear()
+        gc.enable()
+
+
+_collection_pauses: list[None] = []
+os.register_at_fork(after_in_child=_collect_in_child)
 
 
 def refuse_newer(version: object, path: Path) -> None:

@@ -35,8 +35,10 @@ class Staging:
     def prepare(self, size: int, pin: Pin | None = None) -> None:
         """Get ready, in the background, for a save of this many bytes."""
         if size > self._memory.size and self._grow(size):
-            self._toucher = threading.Thread(target=self._touch, args=(pin,), name="pillion-staging", daemon=True)
-            self._toucher.start()
+            toucher = threading.Thread(target=self._touch, args=(pin,), name="pillion-staging", daemon=True)
+            with contextlib.suppress(RuntimeError):  # with no thread to be had, the first save is just slower
+                toucher.start()
+                self._toucher = toucher
 
     def reserve(self, size: int, pin: Pin | None = None) -> tuple[Bytes, LateCopies] | None:
         """Room that starts on a page, or None where memory is lacking. The save before this one is over."""

@@ -1,6 +1,7 @@
 """Threads for work that lets go of the interpreter: reading, writing, hashing and copying."""
 
 import collections
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,11 +34,13 @@ class Threads:
 
     def start(self, function: Callable[..., R], *arguments: Any) -> Callable[[], R]:
         """Returns the call that waits for the result."""
+        outcome: Future[R] = Future()
+        unclaimed = [(functools.partial(function, *arguments), outcome)]
         try:
-            future: Future[R] = self._pool.submit(function, *arguments)
-        except RuntimeError:  # the interpreter is exiting
-            return _at_once(function, *arguments)
-        return future.result
+            self._pool.submit(_run_once, unclaimed)
+        except RuntimeError:  # at the limit of threads the job is queued all the same; as Python exits it is not
+            _run_once(unclaimed)
+        return outcome.result
 
     def map(self, function: Callable[[T], R], items: Iterable[T], size: Callable[[T], int]) -> Iterator[R]:
         """In order, and with no more items in hand than there are threads. `size` gives an item's bytes."""
@@ -53,6 +56,18 @@ class Threads:
                 yield function(item)
         while pending:
             yield pending.popleft()()
+
+
+def _run_once(unclaimed: list[Any]) -> None:
+    try:
+        job, outcome = unclaimed.pop()
+    except IndexError:
+        return
+    try:
+        outcome.set_result(job())
+    except BaseException as error:
+        outcome.set_exception(error)
+        del outcome  # or the error's traceback would lead back to it
 
 
 def _at_once(function: Callable[..., R], *arguments: Any) -> Callable[[], R]:

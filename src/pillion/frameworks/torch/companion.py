@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class TorchCompanion(Companion):
         self._sigchld: Any = None
         self._skipped: list[Optimizer] = []
         self._before_write: Callable[[], None] | None = None
+        self._held: list[weakref.ref[torch.Tensor]] = []
 
     def watch(self, objects: Mapping[Path, Any]) -> None:
         self._unhook()
@@ -87,7 +89,14 @@ class TorchCompanion(Companion):
 
     def hold(self, arrays: Sequence[Any], before_write: Callable[[], None]) -> list[Bytes | None]:
         self._before_write, moments = before_write, holding.moments(self.optimizers.values())
-        return [holding.hold(each) if id(each) in moments else None for each in arrays]
+        views = [holding.hold(each) if id(each) in moments else None for each in arrays]
+        self._held += [weakref.ref(each) for each, view in zip(arrays, views, strict=True) if view is not None]
+        return views
+
+    def let_go(self) -> None:
+        while self._held:
+            if (tensor := self._held.pop()()) is not None:
+                holding.let_go(tensor)
 
     def skip_update(self, of: Any) -> None:
         if self._scalers:

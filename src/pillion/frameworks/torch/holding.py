@@ -1,5 +1,6 @@
 """Keeps an optimizer's moments as they are, without copying them, while training goes on."""
 
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -28,3 +29,9 @@ def hold(tensor: torch.Tensor) -> Bytes | None:
     if (twin := internals.copy_on_write(tensor)) is None:
         return None
     return dtypes.as_bytes(np.asarray(tensors.Memory(twin, address)))  # asking the twin for its address would move it
+
+
+def let_go(tensor: torch.Tensor) -> None:
+    """Make its memory its own again, for free by now: torch cannot resize memory that it takes for shared."""
+    with contextlib.suppress(RuntimeError):  # the script has done just that, and meets the error itself
+        tensor.data_ptr()

@@ -55,11 +55,19 @@ def _discard_after(point: Place, folder: Path) -> None:
     for path in reversed(checkpoint_paths(RunFolder(folder).checkpoints)):
         saved = SavedCheckpoint(path)
         if (saved.kind, saved.step, saved.epoch, saved.manifest["batch"]) == ("resume", *point[1:4]):
-            return
+            return _require_healthy(saved)
         commit.remove(saved)
     raise RehearsalFailed(
         f"The checkpoint of step {point.step} could not be written to {folder}. Set TMPDIR to a folder with more room."
     )
+
+
+def _require_healthy(saved: SavedCheckpoint) -> None:
+    if not saved.healthy:
+        raise RehearsalFailed(
+            f"By step {saved.step}, {listing(saved.outline['nonfinite'], 3)} had turned non-finite, and no run resumes "
+            f"from such a checkpoint. Drill the steps before that, with --steps below {saved.step}."
+        )
 
 
 def _lost_variables(first: Trace, second: Trace, resumed: Trace, point: Place) -> dict[str, str | None]:
