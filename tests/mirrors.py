@@ -1,7 +1,6 @@
 """What the mirror's tests share: a loop that is quick to run, and a file system that they can watch and break."""
 
 import random
-import time
 
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
@@ -41,13 +40,6 @@ def steps_in(place):
     for each in found:
         each.verify()
     return [each.step for each in found]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
 
 
 class Watched(LocalFileSystem):

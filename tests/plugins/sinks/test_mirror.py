@@ -27,7 +27,8 @@ from pillion.store.folder import RunFolder
 from pillion.store.remote import layout, storage
 from tests import toys
 from tests.harness import attempt, flip_byte, folder_state, frozen, history_of, in_child, reference
-from tests.mirrors import Watched, assert_whole, expected, steps_in, train, wait_until
+from tests.mirrors import Watched, assert_whole, expected, steps_in, train
+from tests.waiting import wait_until
 
 fsspec.register_implementation("watched", Watched, clobber=True)
 HASTY = {"timeout": 0.2}

@@ -12,7 +12,8 @@ import pytest
 
 import pillion
 from tests.harness import in_child
-from tests.mirrors import assert_whole, expected, steps_in, train, wait_until
+from tests.mirrors import assert_whole, expected, steps_in, train
+from tests.waiting import wait_until
 
 
 class Server:
