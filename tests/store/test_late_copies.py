@@ -153,3 +153,22 @@ def test_jax_arrays_that_are_donated_in_the_middle_of_their_copy_are_saved_as_th
                 copier.go_on.set()
     for step in (2, 4, 5):
         assert np.unique(pillion.open(path).load("tree", at=step, framework="numpy")).tolist() == [step]
+
+
+def test_a_refill_of_the_memory_that_a_jax_array_has_borrowed_drops_one_save_and_tears_none(path, copier):
+    room = np.zeros(SIZE + 16, np.float32)
+    buffer = room[-room.ctypes.data % 64 // 4 :][:SIZE]  # aligned, or JAX would copy it
+    if jax.device_put(buffer).unsafe_buffer_pointer() != buffer.ctypes.data:
+        pytest.skip("this JAX does not borrow memory")
+    plugins = [pillion.Checkpoint(every=1, keep=9)]
+    with pytest.warns(match="behind its framework's back") as warned, pillion.Run(path, plugins=plugins) as run:
+        s = run.track(replay=jnp.zeros(SIZE))
+        for step in run.steps(4):
+            assert step != 1 or copier.halfway.wait(60)
+            buffer[:] = step + 1
+            s.replay = jax.block_until_ready(jax.device_put(buffer))
+            if step == 1:
+                copier.go_on.set()
+    saved = pillion.open(path)
+    found = {each.step: np.unique(saved.load("replay", at=each)).tolist() for each in saved.checkpoints()}
+    assert found == {2: [2], 3: [3], 4: [4]} and len(warned) == 1

@@ -64,7 +64,9 @@ class Snapshot:
         if not self._alone:
             self._share.leave_to_others(self._marks)
         self._files = self._share.files()
-        self._late = _copy(self._files, context, staging) or (_spill(self._files, kept_in) if kept_in else None)
+        self._late = _copy(self._files, context, staging, at_once=self._alone)
+        if kept_in and not self._late:
+            self._late = _spill(self._files, kept_in)
         self.copied = self._late is not None
         """False where memory was lacking: the live arrays are then read, and training has to wait for that."""
         for part in parts.values() if self.copied else ():
@@ -148,7 +150,7 @@ def _by_framework(pieces: Sequence[Piece]) -> dict[Framework, list[Piece]]:
     return found
 
 
-def _copy(files: Sequence[File], context: Context, staging: Staging) -> LateCopies | None:
+def _copy(files: Sequence[File], context: Context, staging: Staging, *, at_once: bool) -> LateCopies | None:
     pieces = [piece for file in files for piece in file.pieces]
     if (room := staging.reserve(shares.lay_out(files), _pin(pieces))) is None:
         return None
@@ -160,7 +162,7 @@ def _copy(files: Sequence[File], context: Context, staging: Staging) -> LateCopi
             piece.value = None
         else:
             others.append(piece)
-    held = _hold(others, context, staging)
+    held = _hold(others, context, staging) if staging.may_copy_late and not at_once else {}
     _copy_now([each for each in others if each.spec.nbytes and each.start not in held], memory)
     for start in sorted(held):
         late.add(held[start], start)

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from pillion.errors import StorageError
 from pillion.store.dtypes import Bytes
 from pillion.store.streams import BLOCK
 
@@ -13,17 +14,21 @@ from pillion.store.streams import BLOCK
 class _Copy:
     """Made once, by the first thread that needs it."""
 
-    __slots__ = ("_lock", "_source", "_target")
+    __slots__ = ("_lock", "_sample", "_source", "_target")
 
     def __init__(self, target: Bytes, source: Bytes) -> None:
         self._lock, self._target = threading.Lock(), target
         self._source: Bytes | None = source
+        self._sample: bytes | None = _sample(source)
 
-    def make(self) -> None:
+    def make(self) -> bool:
+        """False if the source has been seen to change after all."""
         with self._lock:
             if self._source is not None:
                 copy(self._target, self._source)
+                self._sample = self._sample if _sample(self._source) == self._sample else None
                 self._source = None
+            return self._sample is not None
 
     def drop(self) -> None:
         with self._lock:
@@ -31,6 +36,11 @@ class _Copy:
 
 
 copy = np.copyto
+
+
+def _sample(block: Bytes) -> bytes:
+    """Enough to notice a refill, as of the NumPy array whose memory `jax.device_put` has borrowed."""
+    return block[:16].tobytes() + block[:: block.size // 16 | 1].tobytes()
 
 
 class LateCopies:
@@ -42,6 +52,8 @@ class LateCopies:
         self._ends: list[int] = []
         self.waited = 0.0
         """The seconds that the loop has spent in `hurry`."""
+        self.betrayed = False
+        """Whether a source has changed."""
 
     def add(self, source: Bytes, start: int) -> None:
         for at in range(0, source.size, BLOCK):
@@ -53,7 +65,12 @@ class LateCopies:
         """That stretch of the memory, with all copies into it made."""
         first, last = bisect.bisect_right(self._ends, start), bisect.bisect_left(self._ends, stop)
         for each in self._copies[first : last + 1]:
-            each.make()
+            if not each.make():
+                self.betrayed = True
+                raise StorageError(
+                    "A checkpoint was dropped, since an array changed behind its framework's back, as after "
+                    "jax.device_put of a NumPy array that is refilled. From now on, all arrays are copied at once."
+                )
         return self._memory[start:stop]
 
     def hurry(self) -> None:

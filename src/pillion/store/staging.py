@@ -31,6 +31,7 @@ class Staging:
         self._unpin: Callable[[], None] | None = None
         self._toucher: threading.Thread | None = None
         self._stop_touching = threading.Event()
+        self.may_copy_late = True
 
     def prepare(self, size: int, pin: Pin | None = None) -> None:
         """Get ready, in the background, for a save of this many bytes."""
@@ -93,6 +94,7 @@ class Staging:
 
     def _settle(self) -> None:
         self._late.drop()
+        self.may_copy_late &= not self._late.betrayed
         if self._toucher:
             self._stop_touching.set()
             self._toucher.join()
