@@ -36,16 +36,19 @@ class Loops:
                 loop.close()
 
     def boundary(self, budget: Budget) -> bool:
-        """The state is whole: ask the plugins, then act on the requests. False when the loop is to end."""
+        """The state is whole: close the metrics, ask the plugins, act on the requests. False when the loop is to end.
+
+        `Phases.complete_step` has counted the step. The checks before the calls keep an ordinary step cheap.
+        """
         session = self._session
         cursor, window, view = session.cursor, session.window, session.view
-        if self._phases.departure:
+        if self._phases.departure:  # an inner loop was left, and the script has gone on
             self._phases.settle()
         if window.values or window.media:
             session.close_window()
         for hook in session.hooks.on_boundary:
             hook(view)
-        if window.values or window.media:
+        if window.values or window.media:  # what the plugins logged
             session.close_window()
         session.previous = cursor.step, cursor.epoch
         if cursor.step >= self._vigil.review_at:
