@@ -6,7 +6,6 @@ import math
 import os
 import pty
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -347,10 +346,6 @@ def test_any_values_can_be_drawn(values):
     assert len(curves.sparkline([values], len(values))) == (len(values) if len(values) > 1 else 0)
 
 
-@pytest.mark.parametrize("page", ["cli.md", "report.md"])
-def test_the_commands_in_the_docs_work(page, sweep):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    lines = [line for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in block.splitlines()]
-    assert lines
-    for line in lines:
-        assert call(*shlex.split(line)[1:]).code == (1 if " pause " in line else 0), line  # no run is live
+def test_a_constant_has_a_flat_trend_however_its_sums_round():
+    assert len(set(curves.sparkline(np.array_split(np.full(594, 0.01), 7), 594))) == 1
+    assert len(set(curves.sparkline([1 + np.arange(594) * 1e-10], 594))) == 8

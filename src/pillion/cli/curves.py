@@ -77,5 +77,6 @@ def _scaled(values: NDArray[Any], levels: int) -> NDArray[np.int64]:
     """From 0 for the lowest value to `levels - 1` for the highest."""
     halves = values / 2  # so that the range of the largest floats does not overflow
     span = np.ptp(halves) if len(halves) else 0
-    shares = (halves - halves.min()) / span if span else np.full(len(halves), 0.5)
+    varies = span > 1e-14 * np.abs(halves).max(initial=0)  # the means of a constant differ by their rounding
+    shares = (halves - halves.min()) / span if varies else np.full(len(halves), 0.5)
     return (shares * (levels - 1)).round().astype(np.int64)
