@@ -11,6 +11,7 @@ theme:
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey }
     - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey }
+extra_css: [manual.css]
 extra:
   generator: false
 

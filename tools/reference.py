@@ -8,7 +8,7 @@ from tools.surface import Entry
 
 DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- make docs writes from here -->", "<!-- to here -->"
-WIDTH = 90
+WIDTH = 80
 
 SECTIONS = {
     "The run": "Run attrs trainable",

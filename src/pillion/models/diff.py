@@ -30,6 +30,8 @@ _CONFIG_FILES = (".json", ".toml", ".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Difference:
+    """One entry of a `Diff`. `a` and `b` are the two sides, as text."""
+
     name: str
     kind: str
     """One of "missing", "dtype", "shape", "bits", or "value" for what is not an array."""
