@@ -49,8 +49,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     from pillion.run import sources
 
-    # This file stands for the user's code. Each run in this process would copy a hundred test files, and mirror them.
-    sources._LIBRARIES.update(sys.modules.keys() - {__name__})
+    # These two stand for the user's code. Each run in this process would copy a hundred test files, and mirror them.
+    sources._LIBRARIES.update(sys.modules.keys() - {__name__, "tests.models.nets"})
     gc.freeze()  # or each full collection walks through all of torch and JAX
 
 

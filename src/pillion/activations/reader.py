@@ -168,6 +168,7 @@ class Captures(Mapping[str, Values]):
 
 def _numbered(folder: Path, pattern: Any) -> list[Path]:
     found = [(int(match[1]), name) for name in os.listdir(folder) if (match := pattern.fullmatch(name))]
+    files.refuse_links(folder, {name for _, name in found})
     return [folder / name for _, name in sorted(found)]
 
 

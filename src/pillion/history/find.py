@@ -37,7 +37,7 @@ def matching(pattern: Pattern) -> list[RunFolder]:
 
 
 def _below(path: Path, depth: int) -> Iterator[RunFolder]:
-    if (folder := RunFolder(path)).holds_run():
+    if os.path.isdir(path) and os.access(path, os.X_OK) and (folder := RunFolder(path)).holds_run():
         yield folder
     elif depth:
         try:

@@ -34,7 +34,7 @@ def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At 
     there = [saved_behind(each) for each in run.checkpoints()]
     chosen = _starting_point(old, saved_behind(run.checkpoint(at)), there)
     with files.explained("fork into", new.path):
-        new.path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(new.path.parent)
         with tempfile.TemporaryDirectory(prefix=files.TEMPORARY, dir=new.path.parent) as scratch:
             draft = RunFolder(Path(scratch, "run"))
             draft.checkpoints.mkdir(parents=True)

@@ -38,11 +38,11 @@ def open(path: str | os.PathLike[str]) -> "History":
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"pillion.open takes the path of a run, not {path!r}.")
     place = os.fspath(path)
-    if "://" in place or next(RunFolder(path).path.glob("attempts/*/events"), None):  # journals in pieces
-        from pillion.history.remote import MirroredHistory
+    if "://" not in place and not any((run := History(path)).path.glob("attempts/*/events")):  # journals in pieces
+        return run
+    from pillion.history.remote import MirroredHistory
 
-        return MirroredHistory(place)
-    return History(path)
+    return MirroredHistory(place)
 
 
 class History:

@@ -25,7 +25,7 @@ class Verdict:
 
 
 def verify(folder: RunFolder) -> Verdict:
-    verdict = Verdict(folder.shown)
+    verdict, is_readable = Verdict(folder.shown), True
     try:
         outline = Outline(folder)
         verdict.problems += outline.gaps()
@@ -39,8 +39,9 @@ def verify(folder: RunFolder) -> Verdict:
         verdict.problems += _named_by_content(folder)
     except StorageError as error:
         verdict.problems.append(str(error))
+        is_readable = False
     for path in checkpoint_paths(folder.checkpoints):
-        verify_checkpoint(path, verdict, folder)
+        verify_checkpoint(path, verdict, folder if is_readable else None)
     return verdict
 
 

@@ -1,8 +1,6 @@
 """Makes a model file from a run's checkpoint, with no framework and without running the user's code."""
 
 import ast
-import contextlib
-import json
 import math
 import os
 from pathlib import Path
@@ -13,12 +11,19 @@ from pillion.history.reader import At, History
 from pillion.models import files, format, sources
 from pillion.models.stored import MODULE, Stored
 from pillion.state import masking
-from pillion.store import lineage
+from pillion.store import forms, lineage
 from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.files import checksum, inside, read_json
 from pillion.store.folder import RunFolder
 from pillion.store.info import saved_behind
 
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "pillion.")
+_ENVIRONMENT = {
+    "code": {"files": {str: str}, str: object},
+    "packages": {str: str},
+    "parameters": {str: {str: object}},
+    str: object,
+}
 
 
 def bundle(
@@ -41,7 +46,7 @@ def bundle(
         config = _below(start.config if start else history.config, config_key, history.path)
         records = {"run": history.id, "step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
         description = {
-            "class": _class(checkpoint, model, folder.attempt(attempt) / "code"),
+            "class": _class(checkpoint, model, _sound_copies(folder.attempt(attempt) / "code", environment)),
             "parameters": _counts(stored, environment.get("parameters", {}).get(model, {})),
             "versions": _versions(stored, environment),
             "bundled": {"part": part, "checkpoint": checkpoint.name, "kind": checkpoint.kind},
@@ -52,9 +57,22 @@ def bundle(
 
 
 def _environment(attempt: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads((attempt / "environment.json").read_bytes()))
+    record = read_json(path := attempt / "environment.json")
+    if record and forms.fits(record, _ENVIRONMENT):
+        return record
+    if path.exists():
+        warn(f"{path} is damaged, so the model file lacks the versions and the source of its class.")
     return {}
+
+
+def _sound_copies(code: Path, environment: dict[str, Any]) -> list[Path]:
+    found = []
+    for name, expected in environment.get("code", {}).get("files", {}).items():
+        if (path := inside(code, name)) and checksum(path) == expected:
+            found.append(path)
+        else:
+            warn(f"{code}/{name} is missing or damaged, so the model file may lack the source of its class.")
+    return found
 
 
 def _below(config: dict[str, Any], key: str | None, run: Path) -> dict[str, Any]:
@@ -84,7 +102,7 @@ def _usual_part(checkpoint: SavedCheckpoint) -> str:
     return next((name for name in names if name in checkpoint.parts), "model")
 
 
-def _class(checkpoint: SavedCheckpoint, part: str, code: Path) -> dict[str, Any] | None:
+def _class(checkpoint: SavedCheckpoint, part: str, code: list[Path]) -> dict[str, Any] | None:
     structure = checkpoint.part(part)["structure"]
     name = Stored("", structure, {}).type
     if name and structure["kind"] == MODULE:
@@ -93,7 +111,7 @@ def _class(checkpoint: SavedCheckpoint, part: str, code: Path) -> dict[str, Any]
         return None
     described: dict[str, Any] = {"name": name, "doc": None, "source": None, "bases": []}
     module, _, qualified = name.partition(":")
-    candidates = sorted(code.rglob("*.py"), key=lambda file: file.stem != module.rpartition(".")[2])
+    candidates = sorted(code, key=lambda file: file.stem != module.rpartition(".")[2])
     found = [(file, each) for file in candidates for each in _definitions(file, qualified.rpartition(".")[2])]
     if len(found) == 1 or (found and found[0][0].stem == module.rpartition(".")[2]):
         described |= found[0][1]

@@ -67,7 +67,7 @@ def write(path: Path, stored: Stored, description: dict[str, Any]) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file, such as {path / 'model.safetensors'}.")
     with files.explained("write", path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(path.parent)
         with files.replacing(path) as temporary:
             _, checksum = tensorfile.write(temporary, list(tensors.values()), metadata)
             with temporary.open("r+b", buffering=0) as file:

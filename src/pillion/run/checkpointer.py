@@ -52,9 +52,11 @@ class Checkpointer:
         context: Tracked,
         policy: Callable[[Sequence[SavedCheckpoint]], retention.Retention],
         on_done: Callable[[Staged, SavedCheckpoint | Exception], None],
+        warn: Callable[[str], None],
     ) -> None:
         self._root, self._attempt, self._journal, self._group = root, attempt, journal, group
         self._context, self._policy, self._on_done = context, policy, on_done
+        self._warn, self._cannot_prune = warn, False
         self.health = Health()
         self.clock = SaveClock(time.monotonic(), 0.0)
         self.serial = 0
@@ -132,13 +134,20 @@ class Checkpointer:
 
     def tidy(self, *, keep_resume_points: bool = False) -> None:
         """Point `latest` at the newest checkpoint, and prune. For rank 0."""
-        with contextlib.suppress(OSError, StorageError):  # what cannot be done now is tried after the next save
+        failure = None
+        try:
             checkpoints = self._list()
             for each in [each for each in checkpoints if each.kind in ("resume", "final") and each.healthy][-1:]:
                 commit.point_latest(each)
             for each in retention.expendable(checkpoints, self._policy(checkpoints)):
                 if not (keep_resume_points and each.kind == "resume"):
-                    commit.remove(each)
+                    with files.explained("remove", each.path):
+                        commit.remove(each)
+        except StorageError as error:
+            failure = error
+        if failure and not self._cannot_prune:
+            self._warn(f"{failure} Old checkpoints stay, and pruning is tried again after the next save.")
+        self._cannot_prune = failure is not None
 
     def close(self, *, abandon: bool) -> None:
         if abandon:

@@ -86,8 +86,8 @@ class _Stored(Loggable):
                 digest.update(block)
             path = run / FOLDER / f"{stem or self.kind}-{digest.hexdigest()}{self._suffix}"
             with files.explained("write", path):
-                if not path.exists():
-                    path.parent.mkdir(exist_ok=True)
+                if path.is_symlink() or not (path.exists() and files.matches_its_name(path)):
+                    files.make_folder(path.parent)
                     content.seek(0)
                     with files.replacing(path) as temporary, temporary.open("wb") as copy:
                         shutil.copyfileobj(content, copy)

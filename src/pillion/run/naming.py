@@ -61,10 +61,10 @@ def _agent_started() -> float:
 
 
 def next_folder(root: Path, launch: str | None) -> Path:
-    if root.exists() and not root.is_dir():
-        raise UsageError(f"{root} is a file, and Run.new needs a folder to put runs in. Choose another path.")
     with files.explained("make a run in", root):
-        root.mkdir(parents=True, exist_ok=True)
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"{root} is a file, and Run.new needs a folder to put runs in. Choose another path.")
+        files.make_folder(root)
         taken = sorted((int(match[1]), name) for name in os.listdir(root) if (match := _NUMBERED.fullmatch(name)))
         if launch:
             for _, name in reversed(taken):

@@ -35,8 +35,7 @@ class Ownership:
         self._feeders: list[sinks.SinkFeeder] = []
         existed = os.path.exists(self._folder.path)
         self._lock = self._folder.lock()
-        if not self._folder.holds_run():
-            self._undo.callback(self._folder.unlock, remove_folder=not existed)
+        self._undo.callback(self._folder.unlock, remove_folder=not existed)
         self.notes: list[str] = []
         """For the line that announces the start."""
 

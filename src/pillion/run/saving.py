@@ -33,6 +33,7 @@ class Saver:
             session.tracked,
             session.hooks.retention,
             self._done,
+            session.warn_soon,
         )
         self.last: str | None = attempt.origin.latest.checkpoint.name if attempt.origin.latest else None
         """The checkpoint that the last loop ended with, or that this attempt began with."""

@@ -68,9 +68,11 @@ class Session:
         self.auditor = Auditor()
         same_ranks = not origin.latest or origin.latest.checkpoint.manifest["world_size"] == self.group.size
         if (owner := self.attempt.owner) and same_ranks:
-            self.auditor.load(
-                options.folder, self.attempt.number, origin.parent, owner.environment.code, options.config
-            )
+            code = owner.environment.code
+            try:
+                self.auditor.load(options.folder, self.attempt.number, origin.parent, code, options.config)
+            except errors.StorageError as error:
+                self.warn_soon(f"{error} This resume is not audited.")
         self.agreed: dict[str, Any] = {}
         """The proposals from the last boundary's meeting."""
         self.skipped_at = -1

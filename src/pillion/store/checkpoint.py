@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import stat
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +27,7 @@ def checkpoint_name(step: int, attempt: int, serial: int) -> str:
 def checkpoint_paths(root: Path) -> list[Path]:
     """Committed checkpoints, oldest first. Attempt and serial order them: a run can go back to an earlier step."""
     with files.explained("list", root):
-        names = os.listdir(root) if root.is_dir() else []
+        names = os.listdir(root) if stat.S_ISDIR(files.mode_of(root)) else []
     found = [(int(match[1]), int(match[2]), name) for name in names if (match := _NAME.fullmatch(name))]
     return [root / name for _, _, name in sorted(found)]
 
@@ -36,13 +37,22 @@ def outline_of(content: Manifest) -> Manifest:
     return {**content, "parts": {name: PartRecord(structure=None, arrays={}) for name in content["parts"]}}
 
 
+def _read(path: Path) -> Manifest:
+    if not os.path.lexists(path.parent.parent / "run.json"):  # one that stands alone may be links into a download cache
+        return manifest.read(path)
+    files.refuse_links(path, [manifest.NAME])
+    content = manifest.read(path)
+    files.refuse_links(path, content["files"])
+    return content
+
+
 class SavedCheckpoint:
     """A checkpoint on disk, whose manifest has been verified."""
 
     def __init__(self, path: Path, content: Manifest | None = None) -> None:
         self.path = path
         self.name = path.name
-        self.manifest = content or manifest.read(path)
+        self.manifest = content or _read(path)
         self.outline = outline_of(self.manifest)
         self.step: int = self.manifest["step"]
         self.epoch: int = self.manifest["epoch"]
@@ -62,7 +72,7 @@ class SavedCheckpoint:
 
     @functools.cached_property
     def manifest(self) -> Manifest:
-        return manifest.read(self.path)
+        return _read(self.path)
 
     def __repr__(self) -> str:
         return f"<{self.kind} checkpoint at step {self.step}: {self.path}>"

@@ -97,9 +97,10 @@ def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
 def point_latest(checkpoint: SavedCheckpoint) -> None:
     """Keep the `latest` link current. It is for people, so a file system without links is no fault."""
     link = checkpoint.path.with_name(LATEST)
-    if link.is_symlink() or not link.exists():
-        with contextlib.suppress(OSError), files.replacing(link) as temporary:
-            temporary.symlink_to(checkpoint.name)
+    with contextlib.suppress(OSError):
+        if link.is_symlink() or not link.exists():
+            with files.replacing(link) as temporary:
+                temporary.symlink_to(checkpoint.name)
 
 
 def remove(checkpoint: SavedCheckpoint) -> None:
@@ -109,6 +110,7 @@ def remove(checkpoint: SavedCheckpoint) -> None:
         doomed = checkpoint.path.with_name(f"pruned-{checkpoint.name}")
     checkpoint.path.rename(doomed)
     if not doomed.is_symlink():
+        files.sync_directory(doomed.parent)  # or a power cut could bring its name back without its files
         for name in (manifest.NAME, *checkpoint.outline["files"]):
             (doomed / name).unlink(missing_ok=True)
         if not foreign:
@@ -123,8 +125,11 @@ def set_aside(path: Path) -> Path:
 
 def sweep(root: Path) -> None:
     """Remove what a killed attempt left half written or half deleted."""
-    for path in root.glob(f"{files.TEMPORARY}step-*"):
-        shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for path in root.glob(f"{files.TEMPORARY}step-*"):
+            if path.is_symlink():  # a save would write through it
+                path.unlink()
+            shutil.rmtree(path, ignore_errors=True)
     for name in (LATEST, "probe"):
         with contextlib.suppress(OSError):
             (root / (files.TEMPORARY + name)).unlink()

@@ -4,10 +4,11 @@ import contextlib
 import errno
 import fcntl
 import gc
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,41 @@ def sync_directory(path: Path) -> None:
         os.close(descriptor)
 
 
+def make_folder(path: Path) -> None:
+    """With its parents, and durably: all that is synced in a folder is lost with the folder's own name."""
+    missing = list(itertools.takewhile(lambda each: not mode_of(each), (path, *path.parents)))
+    path.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        with contextlib.suppress(PermissionError):  # a folder can be open to writing and not to reading
+            sync_directory(each.parent)
+
+
+def mode_of(path: Path) -> int:
+    """0 if nothing is there. `os.path.exists` would say that of a failing disk too."""
+    try:
+        return os.stat(path).st_mode
+    except ValueError:
+        return 0
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            return 0
+        raise
+
+
+def refuse_links(folder: Path, names: Container[str]) -> None:
+    """A run may have come from anyone, and a link in place of one of its files could lead anywhere."""
+    with (
+        explained("list", folder),
+        contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        os.scandir(folder) as entries,
+    ):
+        if link := next((each.path for each in entries if each.name in names and each.is_symlink()), None):
+            raise StorageError(
+                f"{link} is a symbolic link, and pillion follows none in place of a run's own files. If you trust it, "
+                "copy the run with `cp -rL`. Nothing was moved."
+            )
+
+
 def write_durably(path: Path, data: bytes) -> None:
     with path.open("wb") as file:
         file.write(data)
@@ -56,6 +92,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which then takes the place of `path` whole, or not at all."""
     temporary = path.with_name(TEMPORARY + path.name)
     try:
+        temporary.unlink(missing_ok=True)  # it could be a link
         yield temporary
         temporary.replace(path)
     finally:

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
 from pathlib import Path
@@ -17,6 +18,9 @@ from pillion.store.lock import HEARTBEAT, LOCK, RunLock
 _RECORD = "run.json"
 _SCRATCH = files.TEMPORARY + "scratch"
 _HARMLESS = {LOCK, HEARTBEAT, _SCRATCH, files.TEMPORARY + _RECORD, ".DS_Store", "lost+found", ".gitkeep"}
+_OWN = {_RECORD, LOCK, HEARTBEAT, _SCRATCH, "attempts", "media"}
+"""Not `checkpoints` and `captures`, which people move to a larger disk."""
+_OWN_IN_ATTEMPT = {"events.jsonl", "events.index", "environment.json", "git.diff", "code", "pause"}
 
 
 class RunFolder:
@@ -43,7 +47,8 @@ class RunFolder:
             return sorted(int(name) for name in _names(self.path / "attempts") if re.fullmatch(r"[0-9]{4,9}", name))
 
     def holds_run(self) -> bool:
-        return os.path.isfile(self.path / _RECORD)
+        with files.explained("read", self.path / _RECORD):
+            return stat.S_ISREG(files.mode_of(self.path / _RECORD))
 
     def record(self) -> dict[str, Any]:
         """The content of `run.json`."""
@@ -51,6 +56,7 @@ class RunFolder:
         if not self.holds_run():
             state = f"it has no {_RECORD}" if os.path.exists(self.path) else "it does not exist"
             raise NotFound(f"{self.path} holds no run: {state}. Give the folder that was passed to pillion.Run.")
+        self._refuse_links()
         with files.explained("read", path):
             data = limits.read(path, limits.RECORD_BYTES)
         record, expected = seal.opened(data), {"format": int, "id": str, "config": dict}
@@ -78,7 +84,8 @@ class RunFolder:
                     f"{self.path} is not a pillion run, and holds other files ({listing(foreign, 4)}). "
                     f"Choose an empty or new folder, such as {self.path / 'run'}."
                 )
-            self.path.mkdir(parents=True, exist_ok=True)
+            files.refuse_links(self.path, _OWN)
+            files.make_folder(self.path)
             return RunLock(self.path)
 
     def create(self, config: dict[str, Any], launch: str | None) -> None:
@@ -103,8 +110,8 @@ class RunFolder:
         """Remove the files that a killed attempt left half written, outside `checkpoints`."""
         shutil.rmtree(self.scratch, ignore_errors=True)
         for place in ("attempts/*", "media"):
-            for path in self.path.glob(f"{place}/{files.TEMPORARY}*"):
-                with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                for path in self.path.glob(f"{place}/{files.TEMPORARY}*"):
                     path.unlink()
 
     def withdraw(self, attempt: int) -> None:
@@ -120,8 +127,8 @@ class RunFolder:
             (self.path / _RECORD).unlink()
 
     def unlock(self, *, remove_folder: bool) -> None:
-        """Take back `lock`, in a folder that has not become a run."""
-        with contextlib.suppress(OSError):
+        """Take back `lock`, if the folder has not become a run."""
+        with contextlib.suppress(OSError, StorageError):
             if not self.holds_run():
                 (self.path / HEARTBEAT).unlink()
                 (self.path / LOCK).unlink()
@@ -138,6 +145,13 @@ class RunFolder:
             source.mkdir()
             (target / HEARTBEAT).unlink(missing_ok=True)
         return target
+
+    def _refuse_links(self) -> None:
+        files.refuse_links(self.path, _OWN)
+        attempts = [self.attempt(number) for number in self.attempts()]
+        files.refuse_links(self.path / "attempts", {each.name for each in attempts})
+        for each in attempts:
+            files.refuse_links(each, _OWN_IN_ATTEMPT)
 
 
 def _names(path: Path) -> list[str]:

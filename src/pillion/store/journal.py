@@ -49,13 +49,17 @@ class Journal:
     """`append` may be called from any thread. Values on a device are fetched by the writer."""
 
     def __init__(self, path: Path, on_error: Callable[[OSError], None]) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
-        files.sync_directory(path.parent)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            files.sync_directory(path.parent)
+        except OSError:
+            os.close(self._descriptor)
+            raise
         self._path, self._on_error = path, on_error
         self._queue: deque[_Row | Event | Mark] = deque()
         self._backlog = 0
         self._followers: list[Follower] = []
-        self._unwritten = bytearray()
+        self._unwritten, self._unsynced = bytearray(), bytearray()
         self._events = 0
         self._index: Path | None = index.path_of(path)
         self._block = index.Builder()
@@ -88,22 +92,24 @@ class Journal:
         self._queue.append(mark)
         return mark
 
-    def flush(self) -> None:
+    def flush(self, *, durably: bool = False) -> None:
         """Write all that was appended. What the disk refuses is kept for the next try."""
         with self._writing:
             stretch = self._encode_queue()
             if self._unwritten:
                 while self._unwritten:
-                    del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+                    count = os.write(self._descriptor, self._unwritten)
+                    self._unsynced += self._unwritten[:count]
+                    del self._unwritten[:count]
                 for follower in self._followers:
                     follower.offer(stretch)
+            if durably or self._unindexed:  # so that a journal which is shorter than its index has been cut
+                self._sync_written()
             if self._unindexed:
-                files.sync(self._descriptor)  # so that a journal which is shorter than its index has been cut
                 self._write_index()
 
     def sync(self) -> None:
-        self.flush()
-        files.sync(self._descriptor)
+        self.flush(durably=True)
 
     def close(self) -> None:
         self._closing.set()
@@ -140,6 +146,16 @@ class Journal:
                     self._add(event, stretch)
         stretch.end = self._block.end
         return stretch
+
+    def _sync_written(self) -> None:
+        written, self._unsynced = self._unsynced, bytearray()
+        try:
+            files.sync(self._descriptor)
+        except OSError:
+            # The kernel gives up on these bytes, and the next sync would succeed without them. So write them again.
+            os.lseek(self._descriptor, -len(written), os.SEEK_CUR)
+            self._unwritten[:0] = written
+            raise
 
     def _add(self, event: Event, stretch: Stretch) -> None:
         stretch.entries.append(line := encode(event))

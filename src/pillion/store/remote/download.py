@@ -61,7 +61,7 @@ def fetch_journal(storage: Storage, folder: RunFolder, attempt: int, pieces: Seq
     """Append what the folder lacks. Offsets must hold, so a lost stretch becomes a damaged line of its length."""
     path = folder.journal(attempt)
     with files.explained("write", path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(path.parent)
         size = path.stat().st_size if path.exists() else 0
         waiting = list(pieces)
         while waiting:
@@ -83,6 +83,8 @@ def fetch_journal(storage: Storage, folder: RunFolder, attempt: int, pieces: Seq
                 file.write(data[max(size - piece.start, 0) :])
                 file.flush()
                 files.sync(file.fileno())
+            if not size:
+                files.sync_directory(path.parent)
             size = piece.end
 
 
@@ -221,7 +223,8 @@ def _companions(
 
 def _draft(storage: Storage, folder: RunFolder, checkpoint: SavedCheckpoint) -> Path:
     path = folder.checkpoints / (files.TEMPORARY + checkpoint.name)
-    path.mkdir(parents=True, exist_ok=True)
+    files.refuse_links(path.parent, [path.name])
+    files.make_folder(path)
     try:
         for name in checkpoint.manifest["files"]:
             fetch_file(storage, checkpoint, name, path / name)

@@ -71,9 +71,10 @@ class Storage:
     def get(self, name: str, path: Path, size: int = 0) -> bool:
         """False if there is no such object. `path` appears whole or not at all."""
         with files.explained("write", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            files.make_folder(path.parent)
             partial = path.with_name(files.TEMPORARY + path.name)
             try:
+                partial.unlink(missing_ok=True)  # it could be a link
                 if not self._ask("download", name, ["get", name, str(partial)], size):
                     return False
                 with partial.open("rb") as file:
