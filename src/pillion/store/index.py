@@ -1,4 +1,4 @@
-"""The journal's index: the same events as checksummed columns, in blocks. `docs/reading.md` has the format.
+"""The journal's index: the same events as checksummed columns, in blocks. `docs/format.md` has the format.
 
 It is derived, so it is never synced, and a reader that finds it missing, behind or damaged parses the journal instead.
 """
