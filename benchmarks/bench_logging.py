@@ -8,11 +8,12 @@ The peers get tensors through `.item()`, which is their fastest way.
 import functools
 import os
 import struct
+import threading
 import time
 import uuid
 
 import torch
-from measuring import Target, in_turns, record, scratch, silenced, sized
+from measuring import Target, in_turns, record, record_profile, scratch, silenced, sized
 from torch.utils.tensorboard import SummaryWriter
 
 import pillion
@@ -99,6 +100,27 @@ def per_step(write, steps, values):
         return (write(long, values, 1 + steps) - fixed) / steps
 
 
+def time_by_thread(values, steps):
+    with scratch() as folder, silenced(), pillion.Run(folder / "run") as run:
+        clock = [time.thread_time()]
+        for _ in run.steps(steps):
+            pass
+        clock.append(time.thread_time())
+        for _ in run.steps(2 * steps):
+            run.log(values)
+        clock.append(time.thread_time())
+        threads = {
+            each.name: time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threading.enumerate()
+        }
+    parts = {
+        "the empty step": clock[1] - clock[0],
+        "`run.log` and its hooks": clock[2] - 2 * clock[1] + clock[0],
+        "the journal's thread": threads["pillion-journal"],
+        "`Progress`": threads["pillion-Progress"],
+    }
+    return {part: seconds / steps for part, seconds in parts.items()}
+
+
 def main():
     floats = {f"metric_{index}": 1 / (index + 3) for index in range(10)}
     kinds = {"floats": floats, "tensors": {name: torch.tensor(value) for name, value in floats.items()}}
@@ -108,6 +130,8 @@ def main():
         record(
             f"Log 10 {kind}, background work included", in_turns(contenders, ROUNDS), target, limit="packing the bytes"
         )
+        parts = [time_by_thread(values, sized(30_000, 1000)) for _ in range(ROUNDS)]
+        record_profile(f"Log 10 {kind}, processor time", {part: [each[part] for each in parts] for part in parts[0]})
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ method can resolve. The figure is the median of the paired differences. A median
 as if it stopped the loop: all the processor time of pillion's threads, and that of a save every 30 seconds.
 """
 
+import collections
+import functools
 import math
 import random
 import statistics
@@ -14,7 +16,7 @@ import time
 from pathlib import Path
 
 import torch
-from measuring import Target, record, scratch, show, silenced, sized, timed
+from measuring import Target, record, record_profile, scratch, show, silenced, sized, timed
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -108,6 +110,33 @@ def time_of_a_save(folder, model, optimizer):
     return (clock[-1] - clock[0]) / (len(clock) - 1)
 
 
+def profile(folder, model, optimizer, batch):
+    """Each call is timed where it stands in the step, so that it meets the caches as it does there."""
+    parts, plain = collections.defaultdict(list), iter(loader(batch))
+
+    def time_part(name, call, *arguments, **options):
+        parts[name].append(timed(functools.partial(call, *arguments, **options)))
+
+    with silenced(), pillion.Run(folder) as run:
+        run.track(model=model, optimizer=optimizer)
+        batches, text = iter(run.batches(loader(batch))), next(plain)
+        next(batches)
+        for number in range(sized(120, 2)):
+            optimizer.zero_grad()
+            (loss := model(text)).backward()
+            if number % 2:
+                gradients = [each.grad for each in model.parameters()]
+                time_part("for comparison, `get_total_norm`", nn.utils.get_total_norm, gradients)
+                optimizer.step()
+                time_part("and the plain loop's next batch", next, plain)
+            else:
+                time_part("`run.check`", run.check, loss)
+                optimizer.step()
+                time_part("`run.log`", run.log, loss=loss)
+                time_part("the boundary and the next batch", next, batches)
+    record_profile(f"A step of the small transformer with a batch of {batch}", parts)
+
+
 def interval_of_median(samples):
     """With 95% confidence, whatever the distribution."""
     ordered, reach = sorted(samples), math.ceil(0.98 * math.sqrt(len(samples)))
@@ -142,6 +171,8 @@ def main(folder, batch, rounds):
     }
     work = f"A small transformer with a batch of {batch}: slower than the plain loop by"
     record(work, samples, Target(1), limit="a second plain loop", unit="%", spread=interval_of_median)
+    if batch == min(ROUNDS_BY_BATCH):
+        profile(folder / "profile", model, optimizer, batch)
 
 
 if __name__ == "__main__":

@@ -111,6 +111,17 @@ def record(work, samples, *targets, limit=None, unit="s", subject="pillion", spr
         print(f"  {name:<44}{show_figure(figure, unit)}")
     for target in row["targets"]:
         print(f"  {target['text']}: {show_verdict(target)}")
+    _keep(row)
+
+
+def record_profile(work, samples):
+    """Where pillion's own time goes: seconds by part."""
+    row = {"work": work, "parts": {part: statistics.median(each) for part, each in samples.items()}}
+    print(show_profile(row))
+    _keep(row)
+
+
+def _keep(row):
     sys.stdout.flush()
     if ROWS in os.environ:
         with open(os.environ[ROWS], "a") as file:
@@ -143,6 +154,10 @@ def show_figure(figure, unit):
     suffix, size = _scale(figure["median"], unit)
     median, low, high = (_digits(each / size) for each in (figure["median"], *figure["spread"]))
     return f"{median}{suffix}" + f" ({low} to {high})" * (figure["samples"] > 1)
+
+
+def show_profile(row):
+    return f"{row['work']}: {'; '.join(part + ' ' + show(each, 's') for part, each in row['parts'].items())}."
 
 
 def show_verdict(target):

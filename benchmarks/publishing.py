@@ -7,7 +7,7 @@ import platform
 import re
 from pathlib import Path
 
-from measuring import show, show_figure, show_verdict
+from measuring import show, show_figure, show_profile, show_verdict
 from rich.console import Console
 from rich.table import Table
 
@@ -28,8 +28,8 @@ def in_order(by_script):
     return dict(sorted(by_script.items(), key=lambda item: (rank.get(item[0].split("_")[0], len(rank)), item[0])))
 
 
-def rows_of(results):
-    return [row for rows in results.values() for row in rows]
+def rows_of(results, having="figures"):
+    return [row for rows in results.values() for row in rows if having in row]
 
 
 def cells(row):
@@ -57,10 +57,12 @@ def print_table(results):
 def markdown(results):
     rows, lines = rows_of(results), [HEADINGS, ["---"] * len(HEADINGS)]
     for name, own in results.items():
-        lines += [[f"**`{name}`**", *[""] * 4], *(map("<br>".join, cells(row)) for row in own)]
+        lines += [[f"**`{name}`**", *[""] * 4], *(map("<br>".join, cells(row)) for row in own if "figures" in row)]
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines).replace("MISSED", "**missed**")
     machines = "; and on ".join(dict.fromkeys(row["machine"] for row in rows))
-    return f"{tally(rows)} Measured on {machines}.\n\n{table}"
+    profiles = "\n".join(f"- {show_profile(row)}" for row in rows_of(results, "parts"))
+    picture = "![Each peer's time, and the machine's limit, as a multiple of pillion's](performance.svg)"
+    return "\n\n".join([f"{tally(rows)} Measured on {machines}.", picture, table, "### Profiles", profiles])
 
 
 def headlines(results):
@@ -81,22 +83,27 @@ def machine():
     return f"{os.cpu_count()} cores of {processor} with Python {platform.python_version()}, {versions}"
 
 
+def peers_in(row):
+    """Without the limit, other forms of a bare operation, and pillion at other settings or sizes."""
+    others = ("pillion", "raw ", "at ", "a tenth")
+    return [name for name in row["figures"] if name != row["limit"] and not name.startswith(others)]
+
+
 def plot(rows, path):
     """A line for each timed work: every contender's time as a multiple of pillion's."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row["unit"] == "s" and row["subject"] == "pillion" and len(row["figures"]) > 1]
+    rows = [row for row in rows if row["unit"] == "s" and (row["limit"] or peers_in(row))]
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pillion", "font.size": 9})
     figure = Figure(figsize=(10, 0.9 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for line, row in enumerate(rows):
         ours = row["figures"]["pillion"]["median"]
-        ratios = {
-            name: each["median"] / ours for name, each in row["figures"].items() if not name.startswith("pillion")
-        }
+        ratios = {name.replace("`", ""): row["figures"][name]["median"] / ours for name in peers_in(row)}
         if row["limit"]:
-            axes.plot(ratios.pop(row["limit"]), line, "|", color=LIMIT, markersize=11, markeredgewidth=2.5)
+            limit = row["figures"][row["limit"]]["median"] / ours
+            axes.plot(limit, line, "|", color=LIMIT, markersize=11, markeredgewidth=2.5)
         if ratios:
             best = min(ratios, key=ratios.get)
             axes.plot(list(ratios.values()), [line] * len(ratios), "o", color=PEER, markersize=4, alpha=0.45)
