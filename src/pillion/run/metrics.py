@@ -108,8 +108,9 @@ class Values(Mapping[str, float]):
 
 
 class Window:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self.folder = folder
+        """Where media go. None on the ranks that keep no journal."""
         self.values: dict[str, Any] = {}
         self.media: list[Media] = []
         self.scored: set[str] = set()
@@ -138,6 +139,8 @@ class Window:
             values[name] = _combined(values[name], value, name) if name in values else value
 
     def _add_media(self, name: str, value: Loggable) -> None:
+        if self.folder is None:
+            return
         try:
             self.media.append(Media(step=0, name=name, kind=value.kind, data=value.store(self.folder, name)))
         except StorageError as error:  # a picture is not worth a run

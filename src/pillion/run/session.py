@@ -64,7 +64,7 @@ class Session:
         self.journal, origin = self.attempt.journal, self.attempt.origin
         self.hooks = Hooks(options.plugins)
         self.view = PluginView(self)
-        self.window = Window(options.folder.path)
+        self.window = Window(options.folder.path if self.attempt.owner else None)
         self.auditor = Auditor()
         same_ranks = not origin.latest or origin.latest.checkpoint.manifest["world_size"] == self.group.size
         if (owner := self.attempt.owner) and same_ranks:

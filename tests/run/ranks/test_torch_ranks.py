@@ -250,6 +250,15 @@ def combine(run, rank, step):
     run.log(mean_call=run.mean(torch.tensor(rank * 3.0)), local=rank)
 
 
+def test_only_rank_zero_writes_media(path):
+    values(on_ranks(under_pillion, logs_pictures, path))
+    assert sorted(each.name.partition("-")[0] for each in (path / "media").iterdir()) == ["own", "same"]
+
+
+def logs_pictures(run, here):
+    run.log(same=pillion.Image(torch.eye(2)), own=pillion.Image(torch.eye(3 + rank_of())))
+
+
 def test_scores_and_means_are_combined_and_logs_are_rank_zeros(path):
     values(on_ranks(counting, path, combine, steps=1))
     expected = {"mean": 0.5, "weighted": 0.75, "total": 3, "same": 0.1, "mean_call": 1.5, "local": 0}
