@@ -81,3 +81,10 @@ def test_two_schedules_in_one_step_leave_compiled_code_compiled(path):
             model(torch.ones(2, 4))
     assert {name: values.steps for name, values in pillion.open_captures(path).items()} == {"0": [2, 4], "4": [4]}
     assert len(compiled_calls) == 3
+
+
+def test_a_step_that_an_error_cuts_short_is_not_reported_as_empty(path):
+    with pytest.raises(ZeroDivisionError), pillion.Run(path, plugins=[pillion.Capture(every=1)]) as run:
+        for _ in run.steps(2):
+            pillion.capture(value=1 / 0)
+    assert [each.message for each in pillion.open(path).events() if each.type == "notice"] == []

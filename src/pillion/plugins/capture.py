@@ -38,9 +38,13 @@ class Capture(Plugin):
         self._block = contextlib.ExitStack()
         self._recorder: recorder.Recorder | None = None
         self._told: set[str] = set()
+        self._complaint: str | None = None
 
     def on_boundary(self, run: RunView) -> None:
         self._due |= self._schedule.due(run)
+        if self._complaint:  # only now is it clear that no error cut the step short
+            complaint, self._complaint = self._complaint, None
+            run.warn(complaint)
 
     def on_step_start(self, run: RunView) -> None:
         step = run.step + 1
@@ -62,7 +66,7 @@ class Capture(Plugin):
             self.on_close(run)
             if self._first_time("captured") and not ended.count:
                 hint = "" if self.include else " For the outputs of submodules, name them in Capture(include=[...])."
-                run.warn(capture.why_nothing(ended) + hint)
+                self._complaint = capture.why_nothing(ended) + hint
 
     def on_close(self, run: RunView) -> None:
         self._recorder = None
