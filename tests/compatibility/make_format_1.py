@@ -70,7 +70,7 @@ def make_the_rest(folder):
 
 
 def forget_the_machine(folder):
-    """Takes out its names and paths, and all copies of code but one."""
+    """Takes out its names and paths, the checkout's changes, and all copies of code but one."""
     example = folder / "torch/attempts/0001/code/programs.py"
     for path in folder.rglob("environment.json"):
         record = json.loads(path.read_text())
@@ -79,7 +79,7 @@ def forget_the_machine(folder):
         record |= {"platform": "Linux", "packages": {name: record["packages"][name] for name in ("jax", "torch")}}
         kept = {name: each for name, each in record["code"]["files"].items() if path.parent / "code" / name == example}
         files.write_json(path, record | {"code": {"files": kept, "left_out": []}})
-    for path in sorted(folder.rglob("code/**/*.py"), reverse=True):
+    for path in [*folder.rglob("code/**/*.py"), *folder.rglob("git.diff")]:
         if path != example:
             path.unlink()
     for path in folder.rglob("heartbeat"):
