@@ -109,9 +109,8 @@ def time_by_thread(values, steps):
         for _ in run.steps(2 * steps):
             run.log(values)
         clock.append(time.thread_time())
-        threads = {
-            each.name: time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threading.enumerate()
-        }
+        ours = [each for each in threading.enumerate() if each.name in ("pillion-journal", "pillion-Progress")]
+        threads = {each.name: time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in ours}
     parts = {
         "the empty step": clock[1] - clock[0],
         "`run.log` and its hooks": clock[2] - 2 * clock[1] + clock[0],
