@@ -80,6 +80,9 @@ class Unrecorded:
     def append(self, event: Event) -> None:
         pass
 
+    def append_metrics(self, step: int, when: float, values: dict[str, Any]) -> None:
+        pass
+
     def mark(self) -> Mark:
         return Mark()
 

@@ -2,17 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pillion.errors import StorageError, UsageError, warn
-from pillion.events import Event, Media, Metrics, Scores
+from pillion.events import Media, Scores
 from pillion.frameworks import registry
 from pillion.frameworks.base import Pending
+from pillion.run.attempt import Unrecorded
 from pillion.run.media import Loggable, Text
 from pillion.store import limits
+from pillion.store.journal import Journal
 
 Number = float | Pending
 
@@ -164,17 +167,18 @@ class Window:
         self.media = [each for each in self.media if names is not None and each.name not in names]
         self.scored &= self.values.keys()
 
-    def close(self, step: int, record: Callable[[Event], None]) -> Values:
+    def close(self, step: int, journal: Journal | Unrecorded) -> Values:
         values, self.values = self.values, {}
         if not self.scored and not self.media:
-            record(Metrics(step=step, values=values))
+            journal.append_metrics(step, time.time(), values)
             return Values(values)
         if logged := {name: value for name, value in values.items() if name not in self.scored}:
-            record(Metrics(step=step, values=logged))
+            journal.append_metrics(step, time.time(), logged)
         if self.scored:
-            record(Scores(step=step, values={name: each for name, each in values.items() if name in self.scored}))
+            scores = {name: each for name, each in values.items() if name in self.scored}
+            journal.append(Scores(step=step, values=scores))
         for each in self.media:
-            record(replace(each, step=step))
+            journal.append(replace(each, step=step))
         self.media, self.scored = [], set()
         return Values(values)
 

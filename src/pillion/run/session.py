@@ -169,7 +169,7 @@ class Session:
     def close_window(self) -> None:
         window = self.window
         if window.values or window.media:
-            values = window.close(self.cursor.step + self.in_step, self.journal.append)
+            values = window.close(self.cursor.step + self.in_step, self.journal)
             if self.auditor.active:
                 self.report(self.auditor.see(self.stamp, values))
             for hook in self.hooks.on_metrics:
