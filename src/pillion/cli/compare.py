@@ -7,13 +7,13 @@ import typer
 from rich.text import Text
 
 from pillion.cli import output
-from pillion.errors import NotFound, UsageError, did_you_mean, listing
+from pillion.errors import NotFound, UsageError, did_you_mean, listing, warn
 from pillion.history import find, table
-from pillion.history.checkpoints import readable
 from pillion.history.details import score_modes
 from pillion.history.interest import Interest, ranked
 from pillion.history.outline import Outline
 from pillion.history.table import Mode
+from pillion.store.checkpoint import readable
 
 Column = tuple[str, Mode | None]
 """A metric, and which of its values to show. None is the last."""
@@ -71,7 +71,8 @@ def _known(asked: list[Column], outlines: list[Outline]) -> list[Column]:
 
 def _scores(outlines: list[Outline]) -> list[Column]:
     """Or, where no run has any, the last of what they logged."""
-    found: list[Column] = [column for each in outlines for column in score_modes(each, readable(each.folder)).items()]
+    modes = (score_modes(each, readable(each.folder.checkpoints, warn)) for each in outlines)
+    found: list[Column] = [column for each in modes for column in each.items()]
     directed = {name for name, mode in found if mode}
     logged = dict.fromkeys(
         name for each in outlines for name, interest in ranked(each).items() if interest <= Interest.LOGGED

@@ -4,14 +4,14 @@ import dataclasses
 import re
 from typing import Any
 
+from pillion.errors import warn
 from pillion.events import Audit, Notice, Position, RolledBack, Scores, Skip
 from pillion.history import goodput, table
-from pillion.history.checkpoints import readable
 from pillion.history.columns import E
 from pillion.history.interest import ranked
 from pillion.history.outline import Outline
 from pillion.history.table import Mode
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.checkpoint import SavedCheckpoint, readable
 
 _FALLS = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "ppl", "perplexity", "bpb", "bpc", "wer", "cer", "fid"}
 _RISES = {"acc", "accuracy", "f", "auc", "auroc", "precision", "recall", "bleu", "rouge", "iou", "miou", "reward"}
@@ -19,7 +19,7 @@ _NOTICES = 50
 
 
 def details(outline: Outline) -> dict[str, Any]:
-    attempts, checkpoints = goodput.attempts(outline), readable(outline.folder)
+    attempts, checkpoints = goodput.attempts(outline), readable(outline.folder.checkpoints, warn)
     last, metrics = outline.last_values(), []
     modes = score_modes(outline, checkpoints)
     for name, interest in ranked(outline).items():

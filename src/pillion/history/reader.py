@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from pillion.errors import NotFound, PillionError, UsageError, did_you_mean, listing, warn
 from pillion.events import Event, Status
 from pillion.frameworks import registry
-from pillion.history.checkpoints import readable
 from pillion.history.outline import Outline
 from pillion.state import restore
 from pillion.state.decode import decode_part
 from pillion.store import lineage
-from pillion.store.checkpoint import ArrayReader
+from pillion.store.checkpoint import ArrayReader, readable
 from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo, saved_behind
 
@@ -96,7 +95,7 @@ class History:
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Oldest first."""
-        return [CheckpointInfo(each) for each in readable(self._folder)]
+        return [CheckpointInfo(each) for each in readable(self._folder.checkpoints, warn)]
 
     def checkpoint(self, at: At = "latest") -> CheckpointInfo:
         """The checkpoint that `load` would read."""

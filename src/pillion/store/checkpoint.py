@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +31,18 @@ def checkpoint_paths(root: Path) -> list[Path]:
         names = os.listdir(root) if stat.S_ISDIR(files.mode_of(root)) else []
     found = [(int(match[1]), int(match[2]), name) for name in names if (match := _NAME.fullmatch(name))]
     return [root / name for _, _, name in sorted(found)]
+
+
+def readable(root: Path, warn: Callable[[str], None] = lambda _: None) -> list["SavedCheckpoint"]:
+    """Those whose manifests verify, oldest first."""
+    found = []
+    for path in checkpoint_paths(root):
+        try:
+            found.append(SavedCheckpoint(path))
+        except CorruptCheckpoint as error:
+            if path.exists():  # else the live run has just pruned it
+                warn(f"{error} That checkpoint is left out.")
+    return found
 
 
 def outline_of(content: Manifest) -> Manifest:

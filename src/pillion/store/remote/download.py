@@ -10,7 +10,7 @@ import xxhash
 from pillion import console
 from pillion.errors import CorruptCheckpoint, UsageError
 from pillion.store import commit, files, lineage, manifest, tensorfile
-from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
+from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths, readable
 from pillion.store.folder import RunFolder
 from pillion.store.remote import layout
 from pillion.store.remote.layout import Piece
@@ -106,21 +106,11 @@ def is_whole(path: Path, expected: manifest.FileRecord) -> bool:
 
 def can_go_on_alone(folder: RunFolder) -> bool:
     """Whether the folder has a resume point, and no half-done download has brought word of a later one."""
-    saved = readable(folder)
+    saved = readable(folder.checkpoints)
     if not any(map(layout.is_resume_point, saved)):
         return False
     last = lineage.last_saved(folder)
     return last is None or layout.order(last) <= layout.order(saved[-1].name)
-
-
-def readable(folder: RunFolder) -> list[SavedCheckpoint]:
-    found = []
-    for path in checkpoint_paths(folder.checkpoints):
-        try:
-            found.append(SavedCheckpoint(path))
-        except CorruptCheckpoint:
-            continue
-    return found
 
 
 def _refuse_run_folder(storage: Storage, sizes: dict[str, int]) -> None:
@@ -171,7 +161,8 @@ def _fetch_checkpoints(storage: Storage, folder: RunFolder, sizes: dict[str, int
     """The newest resume point that verifies, unless the folder has as new a one, and what goes with it."""
     mirrored, unreadable = layout.checkpoints(storage, sizes, storage.scratch / "manifests")
     faults = {name: f"{storage.shown}/checkpoints/{name}/{manifest.NAME} is damaged." for name in unreadable}
-    own = next((each for each in readable(folder)[::-1] if layout.is_resume_point(each) and _verifies(each)), None)
+    local = readable(folder.checkpoints)
+    own = next((each for each in reversed(local) if layout.is_resume_point(each) and _verifies(each)), None)
     point, drafts = own, {}
 
     def draft(checkpoint: SavedCheckpoint) -> bool:

@@ -13,7 +13,7 @@ import xxhash
 from pillion.errors import PillionError
 from pillion.events import End
 from pillion.store import files, lineage, manifest, retention
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.checkpoint import SavedCheckpoint, readable
 from pillion.store.folder import RunFolder
 from pillion.store.remote import download, layout
 from pillion.store.remote.layout import Piece
@@ -143,7 +143,7 @@ class Upload:
     def _plan(self) -> tuple[list[SavedCheckpoint], bool]:
         """The newest resume point comes after all that a resume from it reads, and ahead of the rest."""
         done = self._settled | {each.name for each in self.mirrored}
-        unsent = [each for each in download.readable(self._folder) if each.name not in done]
+        unsent = [each for each in readable(self._folder.checkpoints) if each.name not in done]
         known = _in_order([*self.mirrored, *unsent])
         policy = self._policy(known)
 
