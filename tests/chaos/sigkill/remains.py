@@ -33,9 +33,9 @@ def of_run(place):
 
 def of_folder(path):
     """What only the run's own folder has."""
-    run, captures = pillion.open(path), pillion.open_captures(path, framework="numpy")
+    run = pillion.open(path)
     return {
-        "captures": {step: frozen(list(captures.at(step).in_order())) for step in captures.steps},
+        "captures": _captures(path) if (path / "captures").exists() else {},
         "checkpoints": sorted((each.kind, each.step) for each in run.checkpoints() if each.healthy),
         "link": os.readlink(path / "checkpoints" / "latest") == run.checkpoint("latest").name,
         "media files": {each.name: each.read_bytes() for each in (path / "media").iterdir()},
@@ -69,6 +69,11 @@ def curves(tracker, home):
         )
 
     return counted(_READERS[tracker](home, names)), counted(logged)
+
+
+def _captures(path):
+    captures = pillion.open_captures(path, framework="numpy")
+    return {step: frozen(list(captures.at(step).in_order())) for step in captures.steps}
 
 
 def _content(run, checkpoint):

@@ -13,7 +13,7 @@ from tests.chaos.sigkill.loops import Job
 
 PIECES = 10
 KILLS_IN_A_PIECE = {"torch": 50, "jax": 38, "ddp": 12}
-KILLS_IN_CI = {"torch": 6, "jax": 2}
+KILLS_IN_CI = {"torch": 7}
 SLOW_TRACKERS = {"torch": ("wandb",), "jax": ("mlflow",), "ddp": ()}
 """Their clients take seconds to start, so they are on in one run of every fifth piece."""
 
