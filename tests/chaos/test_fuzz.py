@@ -19,9 +19,10 @@ FOUND = {
     "journal": [Put("epilogue", {"offset": 0}), Put("offset", "x"), Put("offset", 0.5), Put("once", 1)],
     "own_part_indexed": [Put("cursor", None), Put("openings", [{"is": "bytes", "value": "5b5d"}])],
     "own_part_replayed": [Put("has_uint32", None)],
+    "opening": [Put("dtype", "9" * 5000)],
     "torch_structure": [Put("1.num_batches_tracked", 0)],
     "jax_structure": [Put("key_impl", "x"), Put("spec", [{}]), Put("axes", [["x", 1 << 40, "Auto"]])],
-    "model_file": [Put("name", [])],
+    "model_file": [Put("name", []), Put("records", 1), Put("version", [])],
     "yaml": [b"a: !!bool x", b"a: !!timestamp x"],
 }
 """Inputs that once raised something else."""

@@ -7,7 +7,7 @@ import os
 import platform
 from typing import Any, TypeVar, overload
 
-from pillion.errors import StateMismatch, UsageError, warn
+from pillion.errors import CorruptCheckpoint, StateMismatch, UsageError, warn
 from pillion.frameworks import generators, registry
 from pillion.models import classes, configs, format, weights
 from pillion.models.classes import register as register
@@ -74,7 +74,10 @@ def _info(file: format.WeightsFile) -> dict[str, Any]:
             "with pillion.load_weights."
         )
     info = {name: description.get(name) for name in _PUBLIC}
-    return info | configs.unpack({"records": info["records"]}, description.get("exact", {}).get("records"))
+    exact = configs.unpack({"records": info["records"]}, description.get("exact", {}).get("records"))
+    if not isinstance(exact, dict) or exact.keys() != {"records"}:
+        raise CorruptCheckpoint(f"{file.path} is damaged: its records are malformed. Copy it again.")
+    return info | exact
 
 
 @overload
@@ -124,7 +127,7 @@ def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
     state = restore.build(stored.tree(), "torch")
     try:
         registry.extension("torch", "weights").adopt_state(model, state, notes)
-    except (RuntimeError, AttributeError) as error:
+    except (RuntimeError, AttributeError, TypeError) as error:
         raise StateMismatch(f"{stored.label} does not fit this {type(model).__name__}. {error}\n{way_out}") from error
     return model
 

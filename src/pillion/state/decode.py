@@ -139,9 +139,9 @@ class _Decoder:
 
 def _inline(node: dict[str, Any]) -> SavedArray:
     require(node, _INLINE, "an array")
+    if node["dtype"] not in dtypes.KNOWN:  # NumPy would parse it as a record type
+        raise Malformed("is unknown", "an array's dtype")
     spec = ArraySpec(node["dtype"], tuple(node["shape"]), node["traits"])
-    if spec.dtype not in dtypes.KNOWN:
-        raise ValueError(spec.dtype)
     values = np.frombuffer(base64.b64decode(node["value"]), dtypes.numpy_dtype(spec.dtype)).reshape(spec.shape)
 
     def read_into(out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
