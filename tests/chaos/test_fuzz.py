@@ -1,5 +1,6 @@
 """Whatever a file holds, and though its checksums are right, only a `PillionError` comes out of its readers."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ FOUND = {
     "own_part_indexed": [Put("cursor", None), Put("openings", [{"is": "bytes", "value": "5b5d"}])],
     "own_part_replayed": [Put("has_uint32", None)],
     "opening": [Put("dtype", "9" * 5000)],
+    "capture_file": [Put("step", {}), Put("attempt", math.inf)],
+    "python_structure": [Put("b", math.nan)],
     "torch_structure": [Put("1.num_batches_tracked", 0)],
     "jax_structure": [Put("key_impl", "x"), Put("spec", [{}]), Put("axes", [["x", 1 << 40, "Auto"]])],
     "model_file": [Put("name", []), Put("records", 1), Put("version", [])],

@@ -17,7 +17,7 @@ from pillion.frameworks import registry
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.state import restore
 from pillion.state.decode import decode
-from pillion.store import dtypes, files, limits, seal
+from pillion.store import dtypes, files, forms, limits, seal
 from pillion.store.folder import RunFolder
 
 
@@ -184,6 +184,7 @@ def _scan(path: Path, on_loss: Callable[[str], None]) -> tuple[int, list[_Record
                 raise StorageError(
                     f"{path} has format {header['format']}, and this pillion reads up to format {FORMAT}. Upgrade it."
                 )
+            forms.require(header, {"step?": forms.Either(None, int), "attempt?": int, str: object})
             size, end = os.fstat(file.fileno()).st_size, file.tell()
             while entry := _parse(file.readline(limits.RECORD_BYTES)):
                 offset, arrays = file.tell(), {}
@@ -197,7 +198,7 @@ def _scan(path: Path, on_loss: Callable[[str], None]) -> tuple[int, list[_Record
                 records.append(_Record(str(entry["name"]), header.get("step"), path, entry["structure"], arrays))
             if header["size"] not in (None, end):
                 on_loss(f"{path} is cut short or damaged from byte {end} on. The values after that are left out.")
-            return int(header.get("attempt", 0)), records
+            return header.get("attempt", 0), records
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise StorageError(f"{path} is damaged, or is not a capture file. Delete it to read the others.") from None
 

@@ -57,8 +57,11 @@ def write(path: Path, stored: Stored, description: dict[str, Any]) -> None:
         traits = {name: value for name, value in spec.traits.items() if name not in _PLACEMENT}
         arrays[key] = [tensor.key, spec.dtype, spec.shape, array.framework, traits]
     whole = {"format": FORMAT, **description, "structure": stored.structure, "arrays": arrays}
-    # With a seal of its own, since `model_info` reads no more of the file.
-    text = seal.sealed(json.dumps(whole, allow_nan=False, separators=(",", ":")).encode()).decode()
+    try:
+        # With a seal of its own, since `model_info` reads no more of the file.
+        text = seal.sealed(json.dumps(whole, allow_nan=False, separators=(",", ":")).encode()).decode()
+    except ValueError:  # pillion spells these out, so only a file of another making has one
+        raise CorruptCheckpoint(f"{stored.label} is malformed: it has a bare NaN or infinity. Use another.") from None
     metadata = {_CHECKSUM: _BLANK, _DESCRIPTION: text}
     if any(array.framework == "torch" for array in stored.arrays.values()):
         metadata["format"] = "pt"  # transformers insists on it
