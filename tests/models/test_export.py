@@ -113,6 +113,7 @@ def test_jax_export_takes_any_batch_size_and_a_mismatch_keeps_the_older_file(tmp
 
 
 def _saved_model(path):
+    os.environ.pop("XLA_FLAGS", None)  # TensorFlow has an XLA of its own, which aborts on a flag that it lacks
     import tensorflow as tf
 
     model, x = _flax(), np.ones((7, 4), np.float32)
