@@ -20,8 +20,8 @@ def generators_are_not_restored():
 
 
 def a_step_is_not_recorded():
-    add = Journal._add
-    Journal._add = lambda journal, event: None if (event.type, event.step) == ("metrics", 13) else add(journal, event)
+    append = Journal.append_metrics
+    Journal.append_metrics = lambda journal, step, *rest: None if step == 13 else append(journal, step, *rest)
 
 
 def nothing_is_pruned():
