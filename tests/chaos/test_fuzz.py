@@ -23,8 +23,13 @@ FOUND = {
     "opening": [Put("dtype", "9" * 5000)],
     "capture_file": [Put("step", {}), Put("attempt", math.inf)],
     "python_structure": [Put("b", math.nan)],
-    "torch_structure": [Put("1.num_batches_tracked", 0)],
-    "jax_structure": [Put("key_impl", "x"), Put("spec", [{}]), Put("axes", [["x", 1 << 40, "Auto"]])],
+    "torch_structure": [Put("1.num_batches_tracked", 0), Put("size", [0, 0])],
+    "jax_structure": [
+        Put("key_impl", "x"),
+        Put("spec", [{}]),
+        Put("spec", ["x", "x"]),
+        Put("axes", [["x", 1 << 40, "Auto"]]),
+    ],
     "model_file": [Put("name", []), Put("records", 1), Put("version", [])],
     "yaml": [b"a: !!bool x", b"a: !!timestamp x"],
 }

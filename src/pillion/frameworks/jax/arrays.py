@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from pillion.errors import StateMismatch, Untrackable
+from pillion.errors import PillionError, StateMismatch, Untrackable
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.store import dtypes
 
@@ -46,7 +46,9 @@ def _spec(dtype: np.dtype[Any], shape: tuple[int, ...], sharding: Sharding | Non
 def build(saved: SavedArray, like: Any) -> Any:
     try:
         return _build(saved, like)
-    except (TypeError, ValueError, LookupError) as error:
+    except (PillionError, RuntimeError, MemoryError):  # the disk's or the device's doing
+        raise
+    except Exception as error:  # some of JAX's refusals have no narrower base
         raise StateMismatch(
             f"JAX cannot build a {saved.spec} array with the key type or the sharding that it was saved with (the "
             'reason is above). Use the JAX version that saved it, or read it with framework="numpy".'

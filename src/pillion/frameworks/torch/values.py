@@ -78,12 +78,15 @@ class SparseAdapter(Adapter):
 
         def restore() -> torch.Tensor:
             parts = state()
-            if "indices" in parts:
-                arguments, coalesced = (parts["indices"], parts["values"], parts["size"]), parts["coalesced"]
-                return torch.sparse_coo_tensor(*arguments, is_coalesced=coalesced, check_invariants=True)
-            return torch.sparse_csr_tensor(
-                parts["rows"], parts["columns"], parts["values"], parts["size"], check_invariants=True
-            )
+            try:
+                if "indices" in parts:
+                    arguments, coalesced = (parts["indices"], parts["values"], parts["size"]), parts["coalesced"]
+                    return torch.sparse_coo_tensor(*arguments, is_coalesced=coalesced, check_invariants=True)
+                return torch.sparse_csr_tensor(
+                    parts["rows"], parts["columns"], parts["values"], parts["size"], check_invariants=True
+                )
+            except RuntimeError as error:
+                raise planner.mismatch("was saved as a sparse tensor that torch refuses") from error
 
         return restore
 
@@ -100,5 +103,9 @@ class ConstantAdapter(Adapter):
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         dtype = vars(torch).get(saved.state.removeprefix("torch."))
-        value = dtype if isinstance(dtype, torch.dtype) else live if self.accepts(live) else torch.device(saved.state)
+        value = dtype if isinstance(dtype, torch.dtype) else live
+        try:
+            value = value if self.accepts(value) else torch.device(saved.state)
+        except RuntimeError as error:
+            raise planner.mismatch(f"was saved as {saved.state[:60]!r}, which this torch does not know") from error
         return lambda: value
