@@ -241,7 +241,7 @@ def test_the_sharding_that_the_steps_left_comes_back_and_a_new_mesh_wins(path):
 
 
 def test_64_bit_values_are_never_narrowed_silently(path):
-    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         save(path, x=jnp.array([2**40 + 3]))
     assert pillion.open(path).load("x").tolist() == [2**40 + 3]
     with pytest.raises(pillion.StateMismatch, match=r"x is int32\[1\], and was saved as int64\[1\]"):
