@@ -13,13 +13,14 @@ import safetensors.torch
 import saving
 import torch
 import torch.distributed.checkpoint as dcp
-from measuring import Target, column, in_turns, record, scratch, sized, timed
+from measuring import Target, column, in_turns, record, record_profile, scratch, sized, timed
 from torch import nn
 
 import pillion
 
 PEERS = ("torch.save", "safetensors", "DCP async")
 WRITE, READ = ("raw write", "raw write, direct"), ("raw read", "raw read, direct")
+SAVE, RESTORE = ("walking", "finding", "copying", "writing"), ("verifying", "filling", "hashing")
 
 
 def gpt2_with_adam():
@@ -51,8 +52,11 @@ def with_pillion(state, folder, *, restore=True):
     def step(s):
         next(iter(state.values())).add_(1)
 
-    figures = saving.first_save(folder, {"state": state}, step, idle=size_of(state) / 3e8)
-    return figures | (saving.restore(folder, {"state": state}) if restore else {})
+    with saving.stages(*SAVE) as save:
+        figures = saving.first_save(folder, {"state": state}, step, idle=size_of(state) / 3e8)
+    with saving.stages(*RESTORE) as resume:
+        figures |= saving.restore(folder, {"state": state}) if restore else {}
+    return figures | {"stages": {name: calls[0] for name, calls in (save | resume).items() if calls}}
 
 
 def synchronous(save, load, state, folder):
@@ -101,17 +105,24 @@ def compare(state, root, rounds):
         for key, raw in (("durable", "raw write"), ("restore", "raw read"))
     )
     restore["pillion, until its first step"] = column(samples, "first step")["pillion"]
-    return column(samples, "blocked"), durable, restore
+    stages = column(samples, "stages")["pillion"]
+    return column(samples, "blocked"), durable, restore, {name: [each[name] for each in stages] for name in stages[0]}
+
+
+def record_stages(work, stages, names):
+    record_profile(work, {name: seconds for name, seconds in stages.items() if name.startswith(names)})
 
 
 def large(root):
-    blocked, durable, restore = compare(gpt2_with_adam(), root, sized(3, 1))
+    blocked, durable, restore, stages = compare(gpt2_with_adam(), root, sized(5, 1))
     ahead, raw_write = Target(1, *PEERS), Target(1.15, *WRITE, label="the faster raw write")
     record("Save GPT-2 with Adam, 1.49 GB: loop blocked", blocked, Target(1.25, "one copy"), ahead, limit="one copy")
     record("The same: until durable", durable, raw_write, ahead, limit=WRITE[1])
     record("The same: verified restore, cold cache", restore, Target(1.5, READ[0]), limit=READ[0])
     peaks = [in_new_process(peak_of_restore, root / "peak") for _ in range(2)][1:]  # the first one saves
     record("The same: peak memory, over the state's size", {"pillion": peaks}, Target(1.2), unit="x")
+    record_stages("Saving GPT-2 with Adam", stages, SAVE)
+    record_stages("Restoring it", stages, RESTORE)
 
 
 def in_new_process(function, *arguments):
@@ -157,16 +168,17 @@ def in_training(root):
         with saving.emptied(root / "one") as folder:
             return saving.first_save(folder, {"model": model, "optimizer": optimizer}, step, idle=size / 3e8)
 
-    samples = column(in_turns({"pillion": ours, "one copy": one_copy(size)}, sized(3, 1)), "blocked")
+    samples = column(in_turns({"pillion": ours, "one copy": one_copy(size)}, sized(5, 1)), "blocked")
     record("The same, from a model and its Adam: loop blocked", samples, Target(0.5, "one copy"), limit="one copy")
 
 
 def small(root):
     count = sized(10_000, 300)
-    blocked, durable, restore = compare(many_small(count), root, sized(3, 1))
+    blocked, durable, restore, stages = compare(many_small(count), root, sized(5, 1))
     record("Save 10,000 tensors of 4 KB: loop blocked", blocked, Target(1 / 10, "torch.save"), limit="one copy")
     record("10,000 tensors: until durable", durable, Target(1 / 4, "torch.save"), limit=WRITE[1])
     record("10,000 tensors: verified restore, cold cache", restore, limit=READ[0])
+    record_stages("Saving 10,000 tensors", stages, SAVE)
 
     def per_tensor(state):
         with saving.emptied(root / "one") as folder:

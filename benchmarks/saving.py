@@ -5,13 +5,21 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import numpy as np
 import psutil
 from measuring import timed
 
 import pillion
+from pillion.run.edits import EditWatch
+from pillion.run.saving import Saver
+from pillion.run.tracked import Tracked
+from pillion.state import snapshot
+from pillion.state.shares import Share
+from pillion.store import commit
+from pillion.store.checkpoint import SavedCheckpoint
 
 
 def gpt2_shapes():
@@ -41,6 +49,36 @@ def fsync(folder):
 
 def drop_from_cache(folder):
     _each_file(folder, lambda descriptor: os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED))
+
+
+STAGES = {
+    "walking the state": (Saver, "_parts"),
+    "finding ties": (Share, "__init__"),
+    "copying": (snapshot, "_copy"),
+    "writing and syncing, on threads": (commit, "_write_files"),
+    "verifying, from the disk": (SavedCheckpoint, "verify_together"),
+    "filling the tensors, from the page cache": (Tracked, "restore"),
+    "hashing them, to notice an edit before the loop": (EditWatch, "note"),
+}
+
+
+@contextmanager
+def stages(*names):
+    """Yields the seconds of each call of these stages."""
+    seconds = {name: [] for name in STAGES if name.startswith(names)}
+
+    def clocked(name, function):
+        def call(*arguments):
+            began, result = time.perf_counter(), function(*arguments)
+            seconds[name].append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for name in seconds:
+            patches.enter_context(mock.patch.object(*STAGES[name], clocked(name, getattr(*STAGES[name]))))
+        yield seconds
 
 
 def first_save(folder, things, step, *, idle, ready=lambda: None):

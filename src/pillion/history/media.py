@@ -4,12 +4,12 @@ from pathlib import Path, PurePosixPath
 
 from pillion.errors import warn
 from pillion.events import Media
-from pillion.store import files
+from pillion.store import files, streams
 
 
 def file_of(run: Path, event: Media) -> Path | None:
     """None unless the file is there, and is as it was logged."""
-    if (path := place_of(run, event)) and not files.matches_its_name(path):
+    if (path := place_of(run, event)) and not streams.matches_its_name(path):
         warn(f"{path} is damaged: its checksum is wrong. It is left out. Restore it from a copy.")
         return None
     return path

@@ -9,7 +9,7 @@ from pillion.errors import CorruptCheckpoint, StorageError
 from pillion.events import Media, Saved
 from pillion.history import columns, media
 from pillion.history.outline import Outline
-from pillion.store import files, index, lineage
+from pillion.store import files, index, lineage, streams
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
 
@@ -110,14 +110,14 @@ def _environment(attempt: Path) -> Iterator[str]:
         yield f"{path} is damaged. No resume needs it."
         return
     for name, checksum in expected.items():
-        if checksum and not ((copy := files.inside(attempt, name)) and files.checksum(copy) == checksum):
+        if checksum and not ((copy := files.inside(attempt, name)) and streams.checksum(copy) == checksum):
             yield f"{attempt}/{name} is missing or damaged. No resume needs it."
 
 
 def _named_by_content(folder: RunFolder) -> Iterator[str]:
     """Media, and the pieces of journal in a mirror."""
     for path in sorted([*folder.path.glob("media/[!.]*"), *folder.path.glob("attempts/*/events/[!.]*")]):
-        if files.inside(folder.path, str(path)) and not files.matches_its_name(path):
+        if files.inside(folder.path, str(path)) and not streams.matches_its_name(path):
             yield f"{path} is damaged: its checksum is wrong."
 
 

@@ -13,9 +13,10 @@ from pillion.models.stored import MODULE, Stored
 from pillion.state import masking
 from pillion.store import forms, lineage
 from pillion.store.checkpoint import SavedCheckpoint
-from pillion.store.files import checksum, inside, read_json
+from pillion.store.files import inside, read_json
 from pillion.store.folder import RunFolder
 from pillion.store.info import saved_behind
+from pillion.store.streams import checksum
 
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "pillion.")
 _ENVIRONMENT = {

@@ -26,6 +26,9 @@ from pillion.store.journal import Journal, Mark
 from pillion.store.manifest import Header, JournalRecord, Kind
 from pillion.store.staging import Staging
 
+_HEAD_START = 0.001
+"""For the loop, which needs the interpreter to get back into the framework's kernels, where it no longer does."""
+
 
 @dataclass
 class Staged:
@@ -157,6 +160,7 @@ class Checkpointer:
 
     def _write(self, staged: Staged) -> None:
         began = time.monotonic()
+        time.sleep(_HEAD_START)
         try:
             self._outcome = self._commit(staged)
         except Exception as error:

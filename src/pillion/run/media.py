@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from pillion.errors import UsageError
 from pillion.frameworks import binning, registry
-from pillion.store import files, limits
+from pillion.store import files, limits, streams
 
 FOLDER = "media"
 
@@ -86,7 +86,7 @@ class _Stored(Loggable):
                 digest.update(block)
             path = run / FOLDER / f"{stem or self.kind}-{digest.hexdigest()}{self._suffix}"
             with files.explained("write", path):
-                if path.is_symlink() or not (path.exists() and files.matches_its_name(path)):
+                if path.is_symlink() or not (path.exists() and streams.matches_its_name(path)):
                     files.make_folder(path.parent)
                     content.seek(0)
                     with files.replacing(path) as temporary, temporary.open("wb") as copy:

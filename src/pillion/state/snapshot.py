@@ -22,7 +22,7 @@ from pillion.store.dtypes import Bytes, Finiteness
 from pillion.store.files import explained, without_collection
 from pillion.store.late import LateCopies
 from pillion.store.manifest import PartRecord
-from pillion.store.staging import Pin, Staging, copy_now
+from pillion.store.staging import Pin, Staging
 from pillion.store.streams import BLOCK
 
 _SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on the call than on the bytes
@@ -192,12 +192,9 @@ def _hold(pieces: Sequence[Piece], context: Context, staging: Staging) -> dict[i
 
 
 def _copy_now(pieces: Sequence[Piece], memory: Bytes) -> None:
-    def place(piece: Piece) -> Bytes:
-        return memory[piece.start : piece.start + piece.spec.nbytes]
-
-    copy_now([(place(each), _bytes_of(each)) for each in pieces if each.address])
-    for framework, own in _by_framework([each for each in pieces if not each.address]).items():
-        framework.copy_out([each.value for each in own], [place(each) for each in own])
+    for framework, own in _by_framework(pieces).items():
+        places = [memory[each.start : each.start + each.spec.nbytes] for each in own]
+        framework.copy_out([each.value for each in own], places)
 
 
 def _bytes_of(piece: Piece) -> Bytes:

@@ -51,9 +51,13 @@ def _finiteness(array: LiveArray, contents: list[Bytes]) -> Finiteness:
 
 def _side_by_side(look: Callable[[LiveArray, list[Bytes]], T], arrays: Iterable[LiveArray]) -> list[T]:
     """Only the calling thread speaks to the framework, since a device's current stream belongs to it."""
-    fetched = ((array, _local_contents(array)) for array in arrays)
+    arrays = list(arrays)
+    largest_first = sorted(arrays, key=lambda array: -array.spec.nbytes)
+    fetched = ((array, _local_contents(array)) for array in largest_first)
     with Threads(CORES) as threads:
-        return list(threads.map(lambda pair: look(*pair), fetched, lambda pair: pair[0].spec.nbytes))
+        results = threads.map(lambda pair: look(*pair), fetched, lambda pair: pair[0].spec.nbytes)
+        found = dict(zip(largest_first, results, strict=True))
+    return [found[array] for array in arrays]
 
 
 def digests(name: str, part: Part) -> dict[str, int]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
 from pillion.group import Group, together
-from pillion.store import dtypes, files, manifest, tensorfile
+from pillion.store import dtypes, files, manifest, streams, tensorfile
 from pillion.store.manifest import ArrayRecord, Kind, Manifest, PartRecord
 from pillion.store.threads import Threads
 
@@ -132,7 +132,7 @@ class SavedCheckpoint:
                 raise CorruptCheckpoint(f"{path} is missing.") from None
             if size != expected["size"]:
                 raise CorruptCheckpoint(f"{path} is damaged: it has {size} bytes, not {expected['size']}.")
-            if tensorfile.checksum(path) != expected["checksum"]:
+            if streams.checksum(path) != expected["checksum"]:
                 raise CorruptCheckpoint(f"{path} is damaged: its checksum is wrong.")
         self._verified.add(name)
 

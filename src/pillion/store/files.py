@@ -7,12 +7,9 @@ import gc
 import itertools
 import json
 import os
-import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from pillion.errors import StorageError
 from pillion.store import limits, seal
@@ -116,20 +113,6 @@ def inside(root: Path, name: str) -> Path | None:
     """For a name that was read from a file. None unless it leads, links followed, to a regular file below `root`."""
     path = root / name
     return path if os.path.isfile(path) and path.resolve().is_relative_to(root.resolve()) else None
-
-
-def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with explained("read", path), path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def matches_its_name(path: Path) -> bool:
-    """The names of media, and of a mirror's pieces of journal, end in the checksum of their content."""
-    named = re.search(r"-([0-9a-f]{16})$", path.stem)
-    return not named or checksum(path) == named[1]
 
 
 @contextlib.contextmanager

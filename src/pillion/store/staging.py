@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,6 @@ import psutil
 
 from pillion.store.dtypes import Bytes
 from pillion.store.late import LateCopies
-from pillion.store.streams import BLOCK
-from pillion.store.threads import CORES, Threads
 
 _TOUCH_AT_ONCE = 8 << 20
 _MADV_WIPEONFORK = 18
@@ -100,22 +98,6 @@ class Staging:
             self._toucher.join()
             self._stop_touching.clear()
             self._toucher = None
-
-
-def copy_now(copies: Sequence[tuple[Bytes, Bytes]]) -> None:
-    """Targets and sources. A framework's threads meet after each array, which is slow if loader workers hold a core."""
-    cut = [(a[at : at + BLOCK], b[at : at + BLOCK]) for a, b in copies for at in range(0, b.size, BLOCK)]
-    blocks = iter(cut)
-
-    def work() -> None:
-        for target, source in blocks:
-            np.copyto(target, source)
-
-    with Threads(CORES) as threads:
-        others = [threads.start(work) for _ in range(min(CORES - 1, sum(b.size for _, b in cut) // BLOCK))]
-        work()
-        for wait in others:
-            wait()
 
 
 def _extend(mapping: mmap.mmap, size: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from pillion.store.threads import WORTH_A_THREAD, Threads
 
 PAGE = 4096
 BLOCK = 16 << 20
-_READ_BLOCK = 2 << 20
+_READ_BLOCK = 8 << 20
 _READERS = 3
 
 
@@ -74,7 +75,7 @@ class _Output:
 def checksum(path: Path) -> str:
     """Reads through the page cache, from which a restore then takes the verified bytes."""
     digest = xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as file, Threads(_READERS) as threads:
+    with files.explained("read", path), path.open("rb", buffering=0) as file, Threads(_READERS) as threads:
         size = os.fstat(file.fileno()).st_size
         buffers = np.empty((_READERS, min(size, _READ_BLOCK)), np.uint8)
         with contextlib.suppress(AttributeError, OSError):
@@ -87,6 +88,12 @@ def checksum(path: Path) -> str:
         for block in threads.map(read, range(0, size, _READ_BLOCK), lambda start: size - start):
             digest.update(block.data)
     return digest.hexdigest()
+
+
+def matches_its_name(path: Path) -> bool:
+    """The names of media, and of a mirror's pieces of journal, end in the checksum of their content."""
+    named = re.search(r"-([0-9a-f]{16})$", path.stem)
+    return not named or checksum(path) == named[1]
 
 
 def read_into(descriptor: int, out: Bytes, start: int) -> int:

@@ -18,7 +18,6 @@ import numpy as np
 from pillion.errors import CorruptCheckpoint
 from pillion.store import dtypes, files, limits, streams
 from pillion.store.dtypes import Bytes
-from pillion.store.streams import checksum as checksum
 from pillion.store.threads import CORES, WORTH_A_THREAD, Threads
 
 SUFFIX = ".safetensors"

@@ -24,7 +24,7 @@ import dataclasses, torch
 @dataclasses.dataclass
 class Settings:
     rate: float
-class Net(torch.nn.Linear):
+class Planted(torch.nn.Linear):
     pass
 """
 _MOVABLE = re.compile(r"checkpoints(/step-[^/]*)?|captures")
@@ -167,13 +167,13 @@ def test_a_class_that_a_file_names_is_not_imported(path, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     planted = importlib.import_module("planted")
     try:
-        pillion.save_model(file := tmp_path / "net.safetensors", planted.Net(2, 2), config=planted.Settings(0.5))
+        pillion.save_model(file := tmp_path / "net.safetensors", planted.Planted(2, 2), config=planted.Settings(0.5))
         with pillion.Run(path, defaults=False) as run:
             run.track(settings=[planted.Settings(0.5)])
             run.save()
     finally:
         del sys.modules["planted"]
-    with pytest.raises(pillion.PillionError, match="planted:Net, which is not registered"):
+    with pytest.raises(pillion.PillionError, match="planted:Planted, which is not registered"):
         pillion.load_model(file)
     assert pillion.open(path).load("settings") == [{"rate": 0.5}]
     assert "planted" not in sys.modules

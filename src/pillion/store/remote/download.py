@@ -9,7 +9,7 @@ import xxhash
 
 from pillion import console
 from pillion.errors import CorruptCheckpoint, UsageError
-from pillion.store import commit, files, lineage, manifest, tensorfile
+from pillion.store import commit, files, lineage, manifest, streams
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths, readable
 from pillion.store.folder import RunFolder
 from pillion.store.remote import layout
@@ -101,7 +101,7 @@ def fetch_file(storage: Storage, checkpoint: SavedCheckpoint, name: str, path: P
 
 def is_whole(path: Path, expected: manifest.FileRecord) -> bool:
     with files.explained("read", path):
-        return path.is_file() and tensorfile.checksum(path) == expected["checksum"]
+        return path.is_file() and streams.checksum(path) == expected["checksum"]
 
 
 def can_go_on_alone(folder: RunFolder) -> bool:
