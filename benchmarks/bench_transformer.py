@@ -156,7 +156,8 @@ def main(folder, batch, rounds):
                 times, threads = {name: [] for name in loops}, time_of_threads()
             for name in shuffler.sample(list(loops), len(loops)):
                 times[name].append(timed(loops[name].__next__))
-        background = (time_of_threads() - threads) / sum(times["plain"])
+        # They wake by the clock, and so go on while the other two loops have their turns.
+        background = (time_of_threads() - threads) / sum(map(sum, times.values()))
         loops["pillion"].close()
     with silenced():
         saving = time_of_a_save(folder / "saves", model, optimizer) / SAVE_EVERY

@@ -68,8 +68,8 @@ def stages(*names):
     seconds = {name: [] for name in STAGES if name.startswith(names)}
 
     def clocked(name, function):
-        def call(*arguments):
-            began, result = time.perf_counter(), function(*arguments)
+        def call(*arguments, **options):
+            began, result = time.perf_counter(), function(*arguments, **options)
             seconds[name].append(time.perf_counter() - began)
             return result
 
