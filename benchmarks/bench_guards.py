@@ -1,6 +1,7 @@
 """`run.check` and an EMA update on 498 MB of parameters, each beside PyTorch's own way and one pass over the memory."""
 
 import functools
+import threading
 
 import torch
 from measuring import Target, in_turns, record, scratch, silenced, sized, timed
@@ -56,6 +57,9 @@ def measure(folder):
             "`swa_utils`": lambda: peer.update_parameters(model),
         }
         next(steps)
+        for thread in threading.enumerate():
+            if thread.name == "pillion-staging":  # it touches the memory for saves, once in a run
+                thread.join()
         results = [
             in_turns({name: functools.partial(timed, action) for name, action in each.items()}, ROUNDS, WARM_UP)
             for each in (checks, averages)

@@ -21,7 +21,7 @@ from pillion.state import snapshot
 from pillion.state.encode import Part
 from pillion.state.survey import Health
 from pillion.store import commit, files, retention
-from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name, checkpoint_paths
+from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name, checkpoint_names
 from pillion.store.journal import Journal, Mark
 from pillion.store.manifest import Header, JournalRecord, Kind
 from pillion.store.staging import Staging
@@ -67,7 +67,7 @@ class Checkpointer:
         self._abandoned = threading.Event()
         self._writer: threading.Thread | None = None
         self._outcome: SavedCheckpoint | Exception | None = None
-        self._known: dict[Path, SavedCheckpoint] = {}
+        self._known: dict[str, SavedCheckpoint] = {}
 
     def prepare(self, parts: Mapping[str, Part]) -> int:
         """Returns the bytes that this rank is expected to write."""
@@ -177,7 +177,7 @@ class Checkpointer:
         contents = staged.snapshot.contents(self._abandoned)
         sync, tidy = functools.partial(self._sync, staged.mark), functools.partial(self._record, staged)
         saved = commit.commit(self._root, staged.header, contents, self._group, sync, tidy)
-        self._known[saved.path] = saved
+        self._known[saved.name] = saved
         return saved
 
     def _sync(self, mark: Mark) -> JournalRecord:
@@ -185,7 +185,7 @@ class Checkpointer:
         return JournalRecord(event=mark.event, offset=mark.offset)
 
     def _record(self, staged: Staged, saved: SavedCheckpoint) -> None:
-        self._known[saved.path] = saved
+        self._known[saved.name] = saved
         size = sum(file["size"] for file in saved.outline["files"].values())
         blocked = staged.blocked + staged.snapshot.waited
         times = {"blocked": round(blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
@@ -193,11 +193,12 @@ class Checkpointer:
         self.tidy()
 
     def _list(self) -> list[SavedCheckpoint]:
-        paths = checkpoint_paths(self._root)
-        for path in set(paths) - self._known.keys():
+        names = checkpoint_names(self._root)
+        for name in set(names) - self._known.keys():
             with contextlib.suppress(PillionError):  # what cannot be read is not ours to judge
-                self._known[path] = SavedCheckpoint.from_outline(path, SavedCheckpoint(path).outline)
-        self._known = {path: self._known[path] for path in paths if path in self._known}
+                found = SavedCheckpoint(self._root / name)
+                self._known[name] = SavedCheckpoint.from_outline(found.path, found.outline)
+        self._known = {name: self._known[name] for name in names if name in self._known}
         return list(self._known.values())
 
 

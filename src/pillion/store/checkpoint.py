@@ -26,11 +26,15 @@ def checkpoint_name(step: int, attempt: int, serial: int) -> str:
 
 
 def checkpoint_paths(root: Path) -> list[Path]:
+    return [root / name for name in checkpoint_names(root)]
+
+
+def checkpoint_names(root: Path) -> list[str]:
     """Committed checkpoints, oldest first. Attempt and serial order them: a run can go back to an earlier step."""
     with files.explained("list", root):
         names = os.listdir(root) if stat.S_ISDIR(files.mode_of(root)) else []
     found = [(int(match[1]), int(match[2]), name) for name in names if (match := _NAME.fullmatch(name))]
-    return [root / name for _, _, name in sorted(found)]
+    return [name for _, _, name in sorted(found)]
 
 
 def readable(root: Path, warn: Callable[[str], None] = lambda _: None) -> list["SavedCheckpoint"]:
