@@ -70,7 +70,7 @@ def headlines(results):
     for name, peer in HEADLINES.items():
         for row in results.get(name, [])[:1]:
             ours, theirs = (show(row["figures"][each]["median"], row["unit"]) for each in (row["subject"], peer))
-            lines.append(f"- {row['work']}: **{ours}**, where {peer} takes {theirs}.")
+            lines.append(f"- {row['work'].replace(':', ',')}: **{ours}**, where {peer} takes {theirs}.")
     return "\n".join(lines)
 
 
@@ -85,7 +85,7 @@ def machine():
 
 def peers_in(row):
     """Without the limit, other forms of a bare operation, and pillion at other settings or sizes."""
-    others = ("pillion", "raw ", "at ", "a tenth")
+    others = ("pillion", "raw ", "at ", "a tenth", "an eighth")
     return [name for name in row["figures"] if name != row["limit"] and not name.startswith(others)]
 
 
