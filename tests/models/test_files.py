@@ -21,6 +21,7 @@ from torch import nn
 
 import pillion
 from pillion.frameworks import generators
+from pillion.models import classes
 from tests.arrays import awkward
 from tests.harness import flip_byte, frozen
 from tests.models.nets import Config, Net, NetV2
@@ -303,3 +304,14 @@ def test_a_constructor_that_names_no_type_can_read_its_config_either_way(file):
 
     pillion.save_model(file, nn.Linear(3, 2), config=Rich(Config(3), shape=(1, 2)))
     assert pillion.load_model(file, Loose).weight.shape == (2, 3)
+
+
+class Stack(torch.nn.Sequential):
+    def __init__(self, widths):
+        super().__init__(torch.nn.Linear(*widths))
+
+
+def test_a_config_that_is_no_mapping_goes_to_the_constructor_whole(tmp_path):
+    pillion.save_model(file := tmp_path / "stack.safetensors", model := Stack((2, 3)), config={"widths": (2, 3)})
+    assert torch.equal(pillion.load_model(file, Stack)[0].weight, model[0].weight)
+    assert classes.construct(Stack, (2, 3), of_a_run=True)[0].weight.shape == (3, 2)

@@ -53,8 +53,8 @@ class Outline:
         if self.segments and (parent := self.segments[0].start.parent):
             first = self.segments[0].start
             yield (
-                f"The history of {folder.path} lacks all before step {first.step}: the journal of attempt "
-                f"{parent.get('attempt')} is missing, or its first line is damaged. {_WAY_OUT}"
+                f"The history of {folder.path} lacks all before step {first.step}: "
+                f"{folder.journal(parent['attempt'])} is missing, or its first line is damaged. {_WAY_OUT}"
             )
         for segment in self.segments[:-1]:
             yield from _cut(segment.path, segment.end or 0)
@@ -67,8 +67,10 @@ class Outline:
             yield from _cut(self.segments[-1].path, indexed_length(self.segments[-1].path))
         newest = self.segments[-1].start.attempt if self.segments else 0
         for attempt in (each for each in folder.attempts() if each > newest):
-            if next(lineage.lines(folder.journal(attempt)), None) and not lineage.start_of(folder, attempt):
-                yield f"The first line of {folder.journal(attempt)} is damaged, so that attempt is left out. {_WAY_OUT}"
+            if not next(lineage.lines(journal := folder.journal(attempt)), None):  # killed at once, or cut since
+                yield from _cut(journal, indexed_length(journal))
+            elif not lineage.start_of(folder, attempt):
+                yield f"The first line of {journal} is damaged, so that attempt is left out. {_WAY_OUT}"
 
     def columns(self, attempt: int) -> Columns:
         if attempt not in self._columns:

@@ -80,7 +80,7 @@ def construct(kind: Any, config: Any, *, of_a_run: bool) -> Any:
     arguments: dict[str, Any] = {}
     if config is not None and named:
         first = hints.get(named[0]) or getattr(kind, "config_class", None)
-        if _takes_keywords(named, first, config):
+        if isinstance(config, dict) and _takes_keywords(named, first, config):
             config = _share(config, set(named)) if of_a_run else config
             arguments = {
                 name: configs.rebuild(hints.get(name), item, f"config.{name}") for name, item in config.items()
@@ -92,7 +92,7 @@ def construct(kind: Any, config: Any, *, of_a_run: bool) -> Any:
         else:
             config = _share(config, configs.field_names(first)) if of_a_run else config
             arguments = {named[0]: configs.rebuild(first, config)}
-    elif config and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    elif isinstance(config, dict) and config and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return kind(**config, **seeds)  # it passes them on, as `nn.LSTM` does
     given = arguments | seeds
     if absent := [name for name in named if name not in given and _needs(parameters[name])]:
@@ -114,8 +114,8 @@ def _takes_keywords(names: list[str], first: Any, config: Mapping[str, Any]) -> 
     return configs.field_names(first) is None and names[0] in keys and names[0] not in ("config", "cfg")
 
 
-def _share(config: dict[str, Any], fields: set[str] | None) -> dict[str, Any]:
-    if fields is None:
+def _share(config: Any, fields: set[str] | None) -> Any:
+    if fields is None or not isinstance(config, dict):
         return config
     candidates = [config, *(each for each in [config.get("model")] if isinstance(each, dict))]
     chosen = max(reversed(candidates), key=lambda each: len(fields & each.keys()))

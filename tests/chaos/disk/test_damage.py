@@ -113,20 +113,28 @@ def test_verify_names_the_file_and_no_reader_is_misled(place, whole, scratch, lo
             assert str(case[0].parent if case[0].suffix == ".index" else case[0]) in verdict.out + verdict.err
         else:
             assert found == expected
-            assert case[0].name in _DERIVED or _only_the_seal_is_gone(whole / case[0], *case[1:])
+            harmless = case[0].name in _DERIVED or _only_the_seal_is_gone(whole / case[0], *case[1:])
+            assert harmless or _cuts_only_what_is_no_history(whole / place, *case)
         mirror = [pillion.Mirror(url=str(root / place))] if place == "mirror" else []
         with job.warned(), contextlib.suppress(pillion.CorruptCheckpoint, *_refusals(case[0])):
             weights = job.train(root / ("fetched" if mirror else "run"), 8, plugins=mirror)
             assert weights.tobytes() == job.weights_at(8).tobytes()
 
     cases = list(injuries(files, whole, 24 if long else 2))
-    job.check_each(check, cases if long else _one_of_each_kind(cases), None)
+    emptied = [case for case in cases if case[0].name == "events.jsonl" and case[1:] == (0, None)]
+    job.check_each(check, cases if long else emptied + _one_of_each_kind(cases), None)
 
 
 def _only_the_seal_is_gone(path, place, bit):
     data = path.read_bytes()
     line = data.rfind(b"\n", 0, place) + 1
     return bit and data.startswith(b'{"checksum":"', line) and place - line < len(b'{"checksum":"0123456789abcdef",')
+
+
+def _cuts_only_what_is_no_history(run, name, place, bit):
+    """The first attempt's journal goes on past the checkpoint that the second began with."""
+    parent = [each for each in pillion.open(run).events() if each.type == "start"][-1].parent
+    return bit is None and name.parts[-2:] == ("0001", "events.jsonl") and place >= parent["offset"]
 
 
 def _refusals(name):
