@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 import pillion
+from tests import inside
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.warm"])
@@ -228,9 +229,8 @@ def sigkill(run):
 
 def sigkill_once_saved(run):
     """Lets the save in flight land first, so that the test decides which checkpoint the resume starts from."""
-    session = run._keeper.last().session
-    session.view.checkpoints()
-    session.journal.flush()
+    inside.wait_for_saves(run)
+    inside.flush_journal(run)
     sigkill(run)
 
 

@@ -16,7 +16,7 @@ import psutil
 
 import pillion
 from pillion.plugins.sinks import tracker
-from tests import toys
+from tests import inside, toys
 from tests.harness import attempt, reference, sigkill_once_saved
 from tests.waiting import is_alive, wait_until
 
@@ -80,7 +80,7 @@ def _plugins(home, make, variables):
 
 
 def _sigkill_once_followed(run):
-    process = wait_until(lambda: run._keeper.options.plugins[0]._process)
+    process = wait_until(lambda: inside.view(run).plugins[0]._process)
     (run.path.parent / "sender").write_text(str(process.pid))
     sigkill_once_saved(run)
 

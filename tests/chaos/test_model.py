@@ -18,6 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import pillion
 from pillion.store.folder import RunFolder
+from tests import inside
 from tests.chaos.fuzzing.haste import quick_runs
 from tests.harness import flip_byte
 
@@ -130,9 +131,8 @@ class RunAndModel(RuleBasedStateMachine):
         self.check("running", self.place)
 
     def settle(self):
-        session = self.run._keeper.last().session
-        session.view.checkpoints()
-        session.journal.flush()
+        inside.wait_for_saves(self.run)
+        inside.flush_journal(self.run)
 
     def is_training(self):
         return self.place < len(self.actions)

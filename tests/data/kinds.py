@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import pillion
-from tests import harness, toys
+from tests import harness, inside, toys
 from tests.chaos.fuzzing.haste import quick_runs
 
 PLACES = [2, 4, 7]
@@ -96,7 +96,7 @@ class Interrupted(Exception):
 
 
 def interrupt(run):
-    run._keeper.last().session.view.checkpoints()  # waits for the save in flight
+    inside.wait_for_saves(run)
     raise Interrupted
 
 

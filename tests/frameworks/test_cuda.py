@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pillion
-from tests import toys
+from tests import inside, toys
 from tests.harness import assert_exact_everywhere, frozen
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -38,7 +38,7 @@ def test_a_save_waits_for_queued_work_and_uses_pinned_memory(path):
         for _ in run.steps(3):
             torch.cuda._sleep(200_000_000)
             weights += 1
-        assert torch.from_numpy(run._keeper.last().phases.saver.checkpointer._staging._memory).is_pinned()
+        assert torch.from_numpy(inside.staging_memory(run)).is_pinned()
     for step in (1, 2, 3):
         assert frozen(pillion.open(path).load("weights", at=step)) == frozen(torch.full_like(weights, step))
 

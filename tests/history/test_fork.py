@@ -10,7 +10,7 @@ import pillion
 from pillion.errors import NotFound, UsageError
 from pillion.events import Media
 from pillion.history.fork import fork
-from tests import toys
+from tests import inside, toys
 from tests.harness import assert_exact, attempt, flip_byte, folder_state, reference
 
 
@@ -174,7 +174,7 @@ def test_only_the_media_of_the_history_are_copied_and_never_a_file_outside(path,
         for step in run.steps(2):
             (path / "media" / f"{step}.txt").write_text("text")
             for name in (f"media/{step}.txt", "media/link", "media/../../private", str(tmp_path / "private")):
-                run._keeper.last().session.view.record(Media(step=step + 1, name="f", kind="file", data={"path": name}))
+                inside.view(run).record(Media(step=step + 1, name="f", kind="file", data={"path": name}))
     fork(path, tmp_path / "forks" / "one", 1)
     assert folder_state(tmp_path / "forks" / "one" / "media") == {"0.txt": b"text"}
     assert [each.name for each in (tmp_path / "forks").iterdir()] == ["one"]

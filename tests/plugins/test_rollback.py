@@ -3,6 +3,7 @@ import torch
 
 import pillion
 from pillion import EMA, Checkpoint, FiniteCheck, Rollback, StopIf
+from tests import inside
 from tests.harness import flip_byte, frozen
 from tests.plugins.scripts import NAN, backward, events, regressor, ruin, saved, train
 
@@ -68,7 +69,7 @@ def test_a_loop_never_ends_on_ruined_weights(path):
 def test_a_damaged_anchor_gives_way_to_the_one_before(path):
     def after(run, model, optimizer):
         if run.step == 5:
-            flip_byte(run._keeper.last().session.view.checkpoints()[-1].path / "model.safetensors")
+            flip_byte(inside.wait_for_saves(run)[-1].path / "model.safetensors")
         ruin(6)(run, model, optimizer)
 
     train(path, [Rollback(every=4)], 8, after=after)

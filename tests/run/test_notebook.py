@@ -58,9 +58,10 @@ def cell(kernel, path):
 
 
 WAIT_FOR_INTERRUPT = """
+from tests import inside
 def wait():
     print("interrupt me", flush=True)
-    while not run._keeper.last().signals.received:
+    while not inside.signal_received(run):
         time.sleep(0.01)
 trouble[5] = wait
 """

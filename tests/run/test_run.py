@@ -8,7 +8,7 @@ import torch
 
 import pillion
 from pillion.store.info import saved_behind
-from tests import toys
+from tests import inside, toys
 from tests.harness import assert_exact, attempt, frozen, seed_everything
 
 
@@ -284,7 +284,7 @@ def test_a_timed_save_never_falls_between_a_pass_and_its_tail(path):
         for _ in run.epochs(2):
             for _ in run.batches(range(2)):
                 pass
-            assert saved_behind(run._keeper.last().session.view.checkpoints()[-1]).manifest["batch"] == 1
+            assert saved_behind(inside.wait_for_saves(run)[-1]).manifest["batch"] == 1
 
 
 def test_another_kind_of_optimizer_inside_the_loop_is_reported(path):

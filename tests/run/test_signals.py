@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pillion
-from tests import toys
+from tests import inside, toys
 from tests.harness import assert_exact, attempt, in_child, reference
 
 
@@ -110,7 +110,7 @@ def with_workers(persistent, run, here):
     try:
         return toys.over(lambda: loader, run, here)
     finally:
-        if not isinstance(run, pillion.Run) or run._keeper.last().session.closed:
+        if not isinstance(run, pillion.Run) or inside.has_ended(run):
             print("children:", len(psutil.Process().children()))
 
 

@@ -18,7 +18,7 @@ import pillion
 from pillion.state import shares
 from pillion.store import staging, streams
 from pillion.store.checkpoint import SavedCheckpoint
-from tests import toys
+from tests import inside, toys
 from tests.harness import flip_byte, frozen, in_child, seed_everything
 
 
@@ -39,7 +39,7 @@ def count(path, budget, each_step=lambda run, s: None, size=4, **options):
 
 
 def settle(run):
-    run._keeper.last().session.view.checkpoints()
+    inside.wait_for_saves(run)
 
 
 def test_a_part_is_a_plain_safetensors_file_and_the_manifest_is_ready_for_many_hosts(path):

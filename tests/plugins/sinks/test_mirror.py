@@ -25,7 +25,7 @@ from pillion.history.verify import verify
 from pillion.plugins.sinks import mirror as mirror_module
 from pillion.store.folder import RunFolder
 from pillion.store.remote import layout, storage
-from tests import toys
+from tests import inside, toys
 from tests.harness import attempt, flip_byte, folder_state, frozen, history_of, in_child, reference
 from tests.mirrors import Watched, assert_whole, expected, steps_in, train
 from tests.waiting import wait_until
@@ -314,7 +314,7 @@ def test_a_long_journal_is_not_sent_again_and_again(path, url, far, watch, monke
         return any(f"-{journal.stat().st_size:012d}-" in each for each in sent)
 
     def each(run):
-        run._keeper.last().session.journal.flush()
+        inside.flush_journal(run)
         wait_until(level)
 
     watch(lambda request, name: request == "put" and name.endswith(".jsonl") and sent.append(name))
@@ -390,7 +390,7 @@ def test_a_mirror_that_hangs_does_not_keep_the_process(path, url, far, watch):
             arrived(far, 2)
             wait_until(lambda: not any(far.glob("checkpoints/*/pending.json")))
             watch(lambda *_: released.wait(120) and down())
-            run._keeper.last().session.hooks.plugins[-1]._sender._mirror.timeout = 0.2
+            inside.view(run).plugins[-1]._sender._mirror.timeout = 0.2
 
     with pytest.warns(pillion.PillionWarning) as caught:
         train(path, url, 4, each=each)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import pillion
+from tests import inside
 from tests.harness import in_child
 from tests.mirrors import assert_whole, expected, steps_in, train
 from tests.waiting import wait_until
@@ -100,7 +101,7 @@ def test_the_server_goes_down_in_an_upload_training_goes_on_and_the_mirror_catch
         if run.step == 4:
             assert server.stopped.wait(120)
         if run.step == 18:
-            wait_until(lambda: run._keeper.last().session._notices or caught)
+            wait_until(lambda: inside.has_warning_waiting(run) or caught)
         if run.step == 20:
             (courier,) = couriers()
             courier.suspend()  # so that the test sees the mirror as the outage left it

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing import event_accumulator, event_file_l
 import pillion
 from pillion.events import Metrics
 from pillion.plugins.sinks import sender
-from tests import trackers
+from tests import inside, trackers
 from tests.harness import attempt
 from tests.waiting import wait_until
 
@@ -101,7 +101,7 @@ def test_a_tracker_that_fails_warns_once_and_catches_up(path):
         for step in run.steps(4):
             run.log(loss=step)
             if step == 1:
-                wait_until(lambda: run._keeper.last().session.requests.any)
+                wait_until(lambda: inside.has_warning_waiting(run))
                 blocked.unlink()
     assert len(warned) == 1
     assert curve(blocked, "loss") == [(1, 0), (2, 1), (3, 2), (4, 3)]
@@ -116,7 +116,7 @@ def test_a_sender_that_dies_is_replaced(path):
                 wait_until(lambda: list(path.glob("tensorboard/.pillion*")))
                 assert "is being sent" in trackers.sync(path.parent, path, "--to", "tensorboard").stderr
                 board._process.kill()
-                wait_until(lambda: run._keeper.last().session.requests.any)
+                wait_until(lambda: inside.has_warning_waiting(run))
     assert curve(path / "tensorboard", "loss") == [(1, 0), (2, 1), (3, 2)]
 
 
