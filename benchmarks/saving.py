@@ -13,11 +13,11 @@ import psutil
 from measuring import timed
 
 import pillion
-from pillion.run.edits import EditWatch
-from pillion.run.saving import Saver
-from pillion.run.tracked import Tracked
+from pillion.run.checkpoints.edits import EditWatch
+from pillion.run.checkpoints.saver import Saver
 from pillion.state import snapshot
 from pillion.state.shares import Share
+from pillion.state.tracked import Tracked
 from pillion.store import commit
 from pillion.store.checkpoint import SavedCheckpoint
 

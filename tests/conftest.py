@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    from pillion.run import sources
+    from pillion.run.record import sources
 
     # These two stand for the user's code. Each run in this process would copy a hundred test files, and mirror them.
     sources._LIBRARIES.update(sys.modules.keys() - {__name__, "tests.models.nets"})

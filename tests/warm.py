@@ -5,7 +5,7 @@ import gc
 import importlib
 
 import pillion
-from pillion.run import environment, sources
+from pillion.run.record import environment, sources
 from pillion.store import lineage, manifest
 
 gc.disable()  # each hole that a collection leaves is a page that every child would fill, and so copy

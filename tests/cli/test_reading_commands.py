@@ -19,7 +19,7 @@ import pytest
 import pillion
 from pillion.cli import curves
 from pillion.errors import Paused
-from pillion.run import origin
+from pillion.run.checkpoints import find
 from pillion.store import index
 from pillion.store.folder import RunFolder
 from tests.cli.shell import PILLION, call
@@ -241,15 +241,15 @@ def test_a_pause_holds_only_for_the_attempt_that_it_was_meant_for(path):
 def test_a_pause_waits_for_a_run_that_is_still_starting(live, path, monkeypatch):
     live.process.kill()
     live.process.join()
-    find, results = origin.find, []
+    find_source, results = find.find, []
     pauser = threading.Thread(target=lambda: results.append(call("pause", path).code))
 
     def find_slowly(*arguments):
         pauser.start()
         pauser.join(0.5)
-        return find(*arguments)
+        return find_source(*arguments)
 
-    monkeypatch.setattr(origin, "find", find_slowly)
+    monkeypatch.setattr(find, "find", find_slowly)
     with pytest.raises(Paused), pillion.Run(path, defaults=False) as run:
         for _ in run.steps(5000):
             time.sleep(0.01)

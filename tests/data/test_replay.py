@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
 import pillion
-from pillion.data import recorder
+from pillion.data.feeds import recorder
 from tests import harness, toys
 from tests.data.kinds import Buffered, Samples, assert_exact, batch, over, own_share, pairs, sample, warnings_of_resume
 

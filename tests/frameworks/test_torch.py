@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 import pillion
-from pillion.run.tracked import Tracked
 from pillion.state import encode
+from pillion.state.tracked import Tracked
 from tests import toys
 from tests.harness import PlainRun, assert_exact, frozen, seed_everything
 from tests.roundtrip import restore, save

@@ -6,7 +6,7 @@ import pytest
 
 import pillion
 from pillion.events import Metrics
-from pillion.run import sinks
+from pillion.run.record import sinks
 from tests.waiting import wait_until
 
 

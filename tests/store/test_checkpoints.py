@@ -181,7 +181,7 @@ def test_a_read_only_folder_gives_a_warning_and_at_the_last_save_an_error():
 
 
 def test_a_failed_save_is_tried_again_before_the_next_is_due(path, monkeypatch):
-    monkeypatch.setattr("pillion.run.saving._FIRST_RETRY", 1e-9)
+    monkeypatch.setattr("pillion.run.checkpoints.saver._FIRST_RETRY", 1e-9)
     write, failures = streams.write, [OSError(5, "Input/output error")]
 
     def fail_once(file, tensors):
@@ -264,7 +264,7 @@ def test_weights_that_turned_non_finite_displace_nothing_and_are_not_resumed_fro
 def test_the_save_timer_counts_from_the_last_save_of_any_kind(path, monkeypatch):
     clock = [0.0]
     fake = type("Time", (), {"monotonic": lambda: clock[0], "time": lambda: clock[0], "sleep": lambda _: None})
-    monkeypatch.setattr("pillion.run.checkpointer.time", fake)
+    monkeypatch.setattr("pillion.run.checkpoints.checkpointer.time", fake)
     monkeypatch.setattr("pillion.plugins.checkpoint.time", fake)
 
     def tick(run, s):

@@ -76,7 +76,7 @@ def test_a_file_system_without_locks_still_has_one_writer(path, monkeypatch):
         raise OSError(errno.ENOSYS, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr("pillion.run.ownership._BEAT_EVERY", 0)
+    monkeypatch.setattr("pillion.run.record.writer._BEAT_EVERY", 0)
     with pillion.Run(path):
         assert pillion.open(path).status == "running"
         with pytest.raises(pillion.RunLocked):

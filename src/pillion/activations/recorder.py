@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import xxhash
 
 from pillion import globs
-from pillion.state import survey
 from pillion.state.encode import Part
 from pillion.store import files, limits, seal
 
@@ -67,7 +66,7 @@ class Recorder:
     def write(self, name: str, part: Part) -> None:
         arrays, blocks = {}, []
         for key, array in part.arrays.items():
-            blocks.append(survey.content(array).data)
+            blocks.append(array.framework.bytes_of(array.value).data)
             arrays[key] = {
                 "dtype": array.spec.dtype,
                 "shape": array.spec.shape,

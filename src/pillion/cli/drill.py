@@ -18,6 +18,6 @@ def command(
     ] = None,
 ) -> None:
     """Prove that a script resumes exactly: run it in scratch folders, whole and with kills, and compare."""
-    from pillion.run.rehearsal.drill import drill
+    from pillion.rehearsal.drill import drill
 
     conclude(lambda: drill(command, steps, console.say))

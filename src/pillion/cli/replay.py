@@ -18,6 +18,6 @@ def command(
     ] = None,
 ) -> None:
     """Run one step again in a scratch fork, keep its batch, activations and gradients, and find the first NaN."""
-    from pillion.run.rehearsal.replay import replay
+    from pillion.rehearsal.replay import replay
 
     conclude(lambda: replay(run, step, command, output, console.say))

@@ -8,14 +8,14 @@ import typer
 from pillion import console
 
 if TYPE_CHECKING:
-    from pillion.run.rehearsal.stage import Verdict
+    from pillion.rehearsal.sandbox import Verdict
 
 Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="What you would type to train.")]
 
 
 def conclude(rehearse: Callable[[], "Verdict"]) -> NoReturn:
     """A script that fails is a check that failed, and not bad usage of pillion."""
-    from pillion.run.rehearsal.stage import RehearsalFailed
+    from pillion.rehearsal.sandbox import RehearsalFailed
 
     try:
         verdict = rehearse()

@@ -14,7 +14,7 @@ from pillion.cli import output
 from pillion.console import plural
 from pillion.errors import CorruptCheckpoint, StorageError
 from pillion.history import find
-from pillion.history.verify import Verdict, verify, verify_checkpoint
+from pillion.history.verify import Verification, verify, verify_checkpoint
 from pillion.models import format
 from pillion.store import manifest
 from pillion.store.folder import RunFolder
@@ -37,30 +37,30 @@ def command(
         raise typer.Exit(output.FAILED)
 
 
-def _run(folder: RunFolder) -> Verdict:
-    verdict = verify(folder)
-    verdict.problems += captures.damage(folder.path / "captures")
-    return verdict
+def _run(folder: RunFolder) -> Verification:
+    result = verify(folder)
+    result.problems += captures.damage(folder.path / "captures")
+    return result
 
 
-def _checkpoint(path: str) -> Verdict:
-    verify_checkpoint(Path(path), verdict := Verdict(path))
-    return verdict
+def _checkpoint(path: str) -> Verification:
+    verify_checkpoint(Path(path), result := Verification(path))
+    return result
 
 
-def _model(path: str) -> Verdict:
+def _model(path: str) -> Verification:
     try:
         with format.opened(Path(path)) as file:
             file.stored()
     except (CorruptCheckpoint, StorageError) as error:
-        return Verdict(path, problems=[str(error)])
+        return Verification(path, problems=[str(error)])
     unchecked = f"{path} has no checksum of its own. If it is part of a checkpoint, give that folder."
-    return Verdict(path, problems=[] if file.description else [unchecked])
+    return Verification(path, problems=[] if file.description else [unchecked])
 
 
-def _lines(verdict: Verdict) -> Iterator[Text]:
-    result = output.cell(plural(len(verdict.problems), "problem"), "red") if verdict.problems else Text("ok", "green")
-    checked = f"  ({plural(verdict.checkpoints, 'checkpoint')}, {plural(verdict.journals, 'journal')})"
-    counted = verdict.checkpoints or verdict.journals
-    yield Text.assemble(output.cell(verdict.path, "bold"), "  ", result, (checked if counted else "", "dim"))
-    yield from (output.cell(f"  {problem}") for problem in verdict.problems)
+def _lines(result: Verification) -> Iterator[Text]:
+    result = output.cell(plural(len(result.problems), "problem"), "red") if result.problems else Text("ok", "green")
+    checked = f"  ({plural(result.checkpoints, 'checkpoint')}, {plural(result.journals, 'journal')})"
+    counted = result.checkpoints or result.journals
+    yield Text.assemble(output.cell(result.path, "bold"), "  ", result, (checked if counted else "", "dim"))
+    yield from (output.cell(f"  {problem}") for problem in result.problems)

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any, Protocol
 
 from pillion import console
-from pillion.data import survey
-from pillion.data.continuity import Outline
-from pillion.data.feed import Feed
-from pillion.data.hidden import Carried
-from pillion.data.indexed import IndexedFeed, is_indexable
-from pillion.data.replay import ReplayFeed
-from pillion.data.seek import SeekFeed
+from pillion.data.feeds.base import Feed
+from pillion.data.feeds.indexed import IndexedFeed, is_indexable
+from pillion.data.feeds.replay import ReplayFeed
+from pillion.data.feeds.seek import SeekFeed
+from pillion.data.inspect import survey
+from pillion.data.inspect.continuity import Outline
+from pillion.data.inspect.hidden import DataState
 from pillion.errors import UsageError
 from pillion.frameworks import generators
 from pillion.frameworks.fields import digest
@@ -28,7 +28,7 @@ class Host(Protocol):
     tracked: Any
     cursor: Any
     auditor: Any
-    carried: Carried
+    carried: DataState
     resumed: bool
 
     def warn(self, message: str) -> None: ...

@@ -97,7 +97,7 @@ class Context(Protocol):
     in_set_up: bool
     """Whether the script may still be building its objects: the restore comes from `track`."""
 
-    def companion(self, framework: str) -> Any: ...
+    def hooks_of(self, framework: str) -> Any: ...
 
 
 class Planner(Protocol):
@@ -154,7 +154,7 @@ class Adapter(ABC):
         """`state`, and what an exact resume needs beyond it, which is kept out of the part's own file."""
         return self.state(value, context), None
 
-    def opening(self, value: Any, context: Context) -> Any:
+    def epoch_start(self, value: Any, context: Context) -> Any:
         """The cheap share of `state` that an epoch's head may depend on, or MISSING."""
         return self.state(value, context)
 
@@ -172,7 +172,7 @@ class Adapter(ABC):
     @abstractmethod
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk: ...
 
-    def plan_opening(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+    def plan_epoch_start(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         return self.plan(saved, live, planner)
 
 
@@ -216,7 +216,7 @@ class Gradient(NamedTuple):
     """The loss scale that it still carries."""
 
 
-class Companion:
+class FrameworkHooks:
     """A framework's share of one run: hooks on the tracked objects, and whatever must be undone at the end."""
 
     before_update: Callable[[str, Any], None] | None = None
@@ -300,6 +300,18 @@ class Framework(ABC):
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """Possibly a view: use it at once and drop it."""
 
+    def bytes_of(self, array: Any) -> Bytes:
+        """In C order. Possibly a view, too."""
+        return dtypes.as_bytes(self.to_numpy(array))
+
+    def checksums(self, array: Any) -> Any:
+        """A small array, made on the device, that changes with any bit of this one. In host memory: the array."""
+        return array
+
+    def extremes(self, array: Any) -> Any:
+        """Likewise, a few elements that hold a NaN, or else an infinity, if the array does."""
+        return array
+
     @abstractmethod
     def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
         """A new array, placed where `like` is."""
@@ -372,8 +384,8 @@ class Framework(ABC):
         """The value of an array that is a hyperparameter by its place in a tree."""
         return None
 
-    def companion(self) -> Companion:
-        return Companion()
+    def hooks(self) -> FrameworkHooks:
+        return FrameworkHooks()
 
     def devices(self) -> dict[str, Any]:
         """For the record of an attempt's environment. Must not initialise a device."""

@@ -13,7 +13,7 @@ PASSED, SPIKE, NOT_FINITE = range(3)
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class GuardDecision:
     """On a step's last update. Only `ready` is sure not to wait for the device."""
 
     metrics: dict[str, Any]
@@ -38,10 +38,10 @@ class Guard:
     counters: Callable[[Any], tuple[Any, Any, Any]]
     """From the part: the count of skips, and the last update's norm and outcome."""
 
-    def read(self, tracked: Mapping[str, Any]) -> Verdict:
+    def read(self, tracked: Mapping[str, Any]) -> GuardDecision:
         skips, norm, outcome = self.counters(tracked[self.part])
         metrics = {f"{self.prefix}/skips": skips, f"{self.prefix}/norm": norm}
-        return Verdict(metrics, registry.named("jax").number(outcome))
+        return GuardDecision(metrics, registry.named("jax").number(outcome))
 
 
 def guards(tracked: Mapping[str, Any]) -> list[Guard]:

@@ -1,4 +1,4 @@
-"""`pillion.open`."""
+"""A run in its folder, as `pillion.open` shows it."""
 
 import os
 import time
@@ -30,18 +30,6 @@ class Series(NamedTuple):
 
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
-
-
-def open(path: str | os.PathLike[str]) -> "History":
-    """Read a run, live or ended, in its folder or its mirror. Nothing is written, and no framework is needed."""
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"pillion.open takes the path of a run, not {path!r}.")
-    place = os.fspath(path)
-    if "://" not in place and not any((run := History(path)).path.glob("attempts/*/events")):  # journals in pieces
-        return run
-    from pillion.history.remote import MirroredHistory
-
-    return MirroredHistory(place)
 
 
 class History:

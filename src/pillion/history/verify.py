@@ -17,32 +17,32 @@ _MOST_LINES = 10
 
 
 @dataclass
-class Verdict:
+class Verification:
     path: str
     checkpoints: int = 0
     journals: int = 0
     problems: list[str] = field(default_factory=list)
 
 
-def verify(folder: RunFolder) -> Verdict:
-    verdict, is_readable = Verdict(folder.shown), True
+def verify(folder: RunFolder) -> Verification:
+    result, is_readable = Verification(folder.shown), True
     try:
         outline = Outline(folder)
-        verdict.problems += outline.gaps()
+        result.problems += outline.gaps()
         for journal in map(folder.journal, folder.attempts()):
-            verdict.journals += journal.exists()
-            verdict.problems += _journal(journal)
+            result.journals += journal.exists()
+            result.problems += _journal(journal)
         # This reads the journals, and would only say again what is wrong with them.
-        verdict.problems += () if verdict.problems else _named_files(outline)
+        result.problems += () if result.problems else _named_files(outline)
         for attempt in map(folder.attempt, folder.attempts()):
-            verdict.problems += _environment(attempt)
-        verdict.problems += _named_by_content(folder)
+            result.problems += _environment(attempt)
+        result.problems += _named_by_content(folder)
     except StorageError as error:
-        verdict.problems.append(str(error))
+        result.problems.append(str(error))
         is_readable = False
     for path in checkpoint_paths(folder.checkpoints):
-        verify_checkpoint(path, verdict, folder if is_readable else None)
-    return verdict
+        verify_checkpoint(path, result, folder if is_readable else None)
+    return result
 
 
 def damage_to_history(folder: RunFolder) -> Iterator[str]:
@@ -53,16 +53,16 @@ def damage_to_history(folder: RunFolder) -> Iterator[str]:
         yield from (f"{each} Restore the file from a copy." for each in columns.damage(segment.path, segment.end))
 
 
-def verify_checkpoint(path: Path, verdict: Verdict, run: RunFolder | None = None) -> None:
+def verify_checkpoint(path: Path, result: Verification, run: RunFolder | None = None) -> None:
     try:
         checkpoint = SavedCheckpoint(path)
         checkpoint.verify()
-        verdict.problems += _lacking(run, checkpoint) if run else ()
+        result.problems += _lacking(run, checkpoint) if run else ()
     except (CorruptCheckpoint, StorageError) as error:
         if not path.exists():  # the live run has just pruned it
             return
-        verdict.problems.append(str(error))
-    verdict.checkpoints += 1
+        result.problems.append(str(error))
+    result.checkpoints += 1
 
 
 def _lacking(run: RunFolder, checkpoint: SavedCheckpoint) -> Iterator[str]:

@@ -15,7 +15,7 @@ from typing import Any
 from pillion.errors import listing
 from pillion.state.config import fields_of, to_plain
 from pillion.state.decode import KEEP, decode
-from pillion.state.encode import encode_opening
+from pillion.state.encode import encode_epoch_start
 from pillion.state.values import NoRun
 
 _SEQUENCES: dict[Any, Any] = {
@@ -51,7 +51,7 @@ def pack(config: Any) -> tuple[Any, Any]:
         config = config.to_dict()  # a Hugging Face config has more to it than its fields
     plain = to_plain(config)
     exact = _exact(config, plain)
-    return plain, None if repr(exact) == repr(plain) else encode_opening(exact, "config", NoRun())
+    return plain, None if repr(exact) == repr(plain) else encode_epoch_start(exact, "config", NoRun())
 
 
 def unpack(plain: Any, structure: Any) -> Any:

@@ -21,16 +21,18 @@ _ROUTINE_OVERFLOWS = 40
 
 @dataclasses.dataclass(slots=True)
 class _Step:
-    """What is known of one step. Its logged loss and the verdicts from inside `jit` may still be on a device."""
+    """What is known of one step. Its logged loss and the decisions from inside `jit` may still be on a device."""
 
     number: int = 0
     checked: bool = False
     reason: str | None = None
     logged: Numbers | None = None
-    verdicts: list[jitted.Verdict] = dataclasses.field(default_factory=list)
+    decisions: list[jitted.GuardDecision] = dataclasses.field(default_factory=list)
 
     def is_ready(self) -> bool:
-        return (self.logged is None or self.logged.ready("loss")) and all(map(jitted.Verdict.ready, self.verdicts))
+        return (self.logged is None or self.logged.ready("loss")) and all(
+            map(jitted.GuardDecision.ready, self.decisions)
+        )
 
 
 @plugin("finite_check")
@@ -84,12 +86,12 @@ class FiniteCheck(Plugin):
     def on_step(self, run: RunView) -> None:
         step = self._step
         if self._guards:
-            step.verdicts = [guard.read(run.tracked) for guard in self._guards]
-            for verdict in step.verdicts:
-                run.log(verdict.metrics)
+            step.decisions = [guard.read(run.tracked) for guard in self._guards]
+            for decision in step.decisions:
+                run.log(decision.metrics)
         if self._has_scaler and not step.checked and run.step % self.patience == 0:
             self._look_at_the_scale(run)
-        if step.checked or step.logged is not None or step.verdicts:
+        if step.checked or step.logged is not None or step.decisions:
             step.number, self._step = run.step, _Step()
             self._unread.append(step)
             self._judge(run, step)
@@ -149,10 +151,10 @@ class FiniteCheck(Plugin):
 
     def _count(self, step: _Step) -> None:
         reason = step.reason
-        for verdict in step.verdicts:
-            if skipped := verdict.skipped():
+        for decision in step.decisions:
+            if skipped := decision.skipped():
                 self._run.record(Skip(step=step.number, reason=skipped))
-                reason = reason or (None if verdict.is_finite() else skipped)
+                reason = reason or (None if decision.is_finite() else skipped)
         if reason is None and step.logged is not None and not math.isfinite(loss := step.logged["loss"]):
             reason = f"the logged loss is {loss}"
         self._streak = self._streak + 1 if reason else 0

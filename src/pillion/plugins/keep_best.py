@@ -37,7 +37,7 @@ class KeepBest(Watcher):
         claims = [
             {"order": order, "metric": each.metric, "mode": each.mode, "score": scores[each.metric]}
             for order, each in enumerate(self._all)
-            if each.metric in scores and each._earns_a_place(run, scores[each.metric])
+            if each.metric in scores and KeepBest._earns_a_place(each, run, scores[each.metric])
         ]
         if claims:
             run.save_best({"best": claims, "scored": "live"})

@@ -9,8 +9,8 @@ from pillion.errors import NotFound, UsageError
 from pillion.events import Event
 from pillion.group import Group, Solo, on_main
 from pillion.plugins.base import Plugin
-from pillion.run import origin
-from pillion.run.ownership import Ownership
+from pillion.run.checkpoints import find
+from pillion.run.record.writer import Ownership
 from pillion.store.folder import RunFolder
 from pillion.store.journal import Journal, Mark
 
@@ -51,7 +51,7 @@ class Attempt:
             self.folder = options.folder
             self.id: str = claimed["id"]
             self.config_changed: bool = claimed["config_changed"]
-            self.origin = origin.find(self.folder, group)
+            self.origin = find.find(self.folder, group)
             if options.resume == "must" and self.origin.latest is None:
                 raise NotFound(
                     f'{self.folder.path} has no resume point, and resume="must". Check the path, or use resume="auto".'

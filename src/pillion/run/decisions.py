@@ -5,10 +5,10 @@ import time
 from dataclasses import asdict
 
 from pillion.group import gather
+from pillion.run.checkpoints.saver import Saver
 from pillion.run.cursor import Budget
 from pillion.run.ranks.keyvalue import KeyValueGroup
 from pillion.run.ranks.meetings import Meetings
-from pillion.run.saving import Saver
 from pillion.run.session import Requests, Session
 
 

@@ -1,5 +1,6 @@
 """Holds a run's current attempt, and begins another when a notebook runs a cell again."""
 
+import importlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -7,21 +8,22 @@ from pathlib import Path
 
 from pillion.errors import UsageError
 from pillion.group import Group, on_main
-from pillion.run import notebook, rehearsal
+from pillion.run import notebook
 from pillion.run.attempt import Options
 from pillion.run.cursor import Budget
 from pillion.run.lifecycle import Lifecycle
-from pillion.run.loops import Loops
+from pillion.run.loop.iterators import Loops
 from pillion.run.ranks.keyvalue import find_group
-from pillion.run.tracked import Tracked
+from pillion.state.tracked import Tracked
 from pillion.store.folder import RunFolder
 
+rehearsal = importlib.import_module("pillion.rehearsal")
 _in_notebook: weakref.WeakValueDictionary[Path, "Keeper"] = weakref.WeakValueDictionary()
 
 
 class Keeper:
     def __init__(self, options: Options) -> None:
-        self.options = rehearsal.adjust(options)
+        self.options: Options = rehearsal.adjust(options)
         self._rehearsing = self.options is not options
         self.is_open = False
         self._life: Lifecycle | None = None

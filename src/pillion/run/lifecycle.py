@@ -11,12 +11,12 @@ from pillion.events import End, Status
 from pillion.frameworks import registry
 from pillion.run import notebook
 from pillion.run.attempt import Options
-from pillion.run.loops import Loops
-from pillion.run.phases import Phases
+from pillion.run.loop.iterators import Loops
+from pillion.run.loop.loop import Phases
 from pillion.run.session import Session
 from pillion.run.signals import Signals
-from pillion.run.tracked import Tracked
 from pillion.state import masking
+from pillion.state.tracked import Tracked
 
 PAUSED_WITHOUT_SIGNAL = 75
 """EX_TEMPFAIL: try again later."""
@@ -93,8 +93,8 @@ class Lifecycle:
     def _on_signal(self) -> None:
         self.session.ask(pause=True)
         self.session.group.hurry()
-        for companion in self.session.tracked.companions():
-            companion.expect_worker_deaths()
+        for hooks in self.session.tracked.framework_hooks():
+            hooks.expect_worker_deaths()
 
     def _wind_up(self) -> None:
         session, phases = self.session, self.phases

@@ -14,11 +14,11 @@ from pillion.data import passes
 from pillion.errors import UsageError
 from pillion.plugins.base import Plugin
 from pillion.plugins.defaults import with_defaults
-from pillion.run import naming
 from pillion.run.attempt import Options, ResumeMode, resume_mode
 from pillion.run.cursor import Budget
 from pillion.run.keeper import Keeper
 from pillion.run.ranks import collectives
+from pillion.run.record import naming
 from pillion.state import config as configs
 from pillion.store.folder import RunFolder
 

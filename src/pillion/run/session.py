@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pillion import console, errors
-from pillion.data.hidden import Carried
+from pillion.data.inspect.hidden import DataState
 from pillion.data.passes import Pass
 from pillion.events import Audit, Notice, Position, Skip
 from pillion.run.attempt import Attempt, Options
-from pillion.run.audit import Auditor
-from pillion.run.checks import Measured, PendingUpdate
+from pillion.run.checkpoints.audit import Auditor
 from pillion.run.cursor import Cursor, Ending
 from pillion.run.hooks import Hooks
-from pillion.run.metrics import Window
+from pillion.run.loop.checks import Measured, PendingUpdate
+from pillion.run.loop.plugin_view import PluginView
 from pillion.run.ranks import collectives
-from pillion.run.tracked import Tracked
-from pillion.run.view import PluginView
+from pillion.run.record.metrics import Window
+from pillion.state.tracked import Tracked
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Session:
 
         self.data: Pass | None = None
         self.steps_in_pass: int | None = None
-        self.carried = Carried()
+        self.carried = DataState()
         self.openings: list[bytes] = []
         """The cheap share of the state as this epoch began, and as each of its passes began and ended."""
         self.opening_counts: list[tuple[int, int]] = []
@@ -145,8 +145,8 @@ class Session:
         if self.group.size > 1 and any(failed for (failed,) in self.group.exchange([bool(reasons)])):
             reasons = reasons or ["a plugin on another rank refused it"]
         if reasons:
-            for companion in self.tracked.companions():
-                companion.skip_update(of)
+            for hooks in self.tracked.framework_hooks():
+                hooks.skip_update(of)
             self.requests.any, self.skipped_at = True, self.stamp
             if not self.retracing:
                 self.journal.append(Skip(step=self.stamp, reason="; ".join(reasons)))

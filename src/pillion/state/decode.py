@@ -19,7 +19,7 @@ from pillion.store.forms import Malformed, require
 from pillion.store.manifest import PartRecord
 
 KEEP: Any = type("Keep", (), {})()
-"""In an epoch's opening state: this value was not recorded, and the live one stays."""
+"""In an epoch's start: this value was not recorded, and the live one stays."""
 
 _DEEPEST = 2 * limits.DEPTH + 2  # an object and the container of its state are one level to the encoder
 _NO_ARRAYS: dict[str, SavedArray] = {}
@@ -52,17 +52,19 @@ def decode_part(record: PartRecord, reader: ArrayReader) -> Any:
 
 
 def decode(structure: Any, array: Callable[[str], SavedArray] | None = None) -> Any:
-    """Values whose objects may lack their extras or, without `array`, a self-contained opening."""
-    return (_Decoder(array, "values") if array else _Decoder(_NO_ARRAYS.__getitem__, "opening")).run(structure)
+    """Values whose objects may lack their extras or, without `array`, a self-contained epoch start."""
+    return (_Decoder(array, "values") if array else _Decoder(_NO_ARRAYS.__getitem__, "epoch start")).run(structure)
 
 
-def parse_opening(opening: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+def parse_epoch_start(recorded: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
     """The states of the global generators, and each part's structure."""
     try:
-        require(members := limits.parse_json(opening), (object, dict), "it")
+        require(members := limits.parse_json(recorded), (object, dict), "it")
         require(states := decode(members[0]), {str: object}, "generators")
     except ValueError as error:
-        raise CorruptCheckpoint(f"An epoch's saved opening is malformed ({error}). Use another checkpoint.") from error
+        raise CorruptCheckpoint(
+            f"The saved start of an epoch is malformed ({error}). Use another checkpoint."
+        ) from error
     return states, members[1]
 
 
@@ -88,7 +90,7 @@ class _Decoder:
         if isinstance(node, list):
             return [self._node(item, depth + 1) for item in node]
         kind = node["is"]
-        if kind == "keep" and self._share == "opening":
+        if kind == "keep" and self._share == "epoch start":
             return KEEP
         value = node["value"]
         if kind in ("array", "inline"):

@@ -20,9 +20,9 @@ FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 
 _MANY = 16
 _PACK_FROM = 64
-_OPENING_BYTES = 1 << 22
-_OPENING_FLOAT_BYTES = 1 << 12  # room for class weights and the like, not for a model
-_OPENING_NODES = 20_000
+_EPOCH_START_BYTES = 1 << 22
+_EPOCH_START_FLOAT_BYTES = 1 << 12  # room for class weights and the like, not for a model
+_EPOCH_START_NODES = 20_000
 _KEEP = {"is": "keep"}
 _MAPPINGS = {dict: "dict", collections.OrderedDict: "ordereddict", collections.Counter: "counter"}
 _CONTAINERS = {*_MAPPINGS, collections.defaultdict, collections.deque, list, tuple, set, bytes}
@@ -38,6 +38,11 @@ class LiveArray:
     role: Role | None
     aside: bool
     """Needed only for an exact resume, so kept out of the part's own file."""
+
+    def pieces(self) -> list[Any]:
+        """The array, or this rank's shards of it."""
+        shards = self.framework.shards(self.value)
+        return [self.value] if shards is None else [shard.array for shard in shards]
 
 
 @dataclass(slots=True)
@@ -75,10 +80,10 @@ def encode(value: Any, name: str, context: Context) -> Part:
     return Encoder(context).run(value, name)
 
 
-def encode_opening(value: Any, name: str, context: Context) -> Any:
+def encode_epoch_start(value: Any, name: str, context: Context) -> Any:
     """A self-contained structure with the part's generators, plain values and small arrays."""
     try:
-        return _OpeningEncoder(context).run(value, name).structure
+        return _EpochStartEncoder(context).run(value, name).structure
     except TooLarge:
         return _KEEP
 
@@ -237,14 +242,14 @@ class Encoder:
         return node
 
 
-class _OpeningEncoder(Encoder):
+class _EpochStartEncoder(Encoder):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._bytes = self._float_bytes = self._nodes = 0
 
     def node(self, value: Any, path: Path) -> Any:
         self._nodes += 1
-        if self._nodes > _OPENING_NODES:
+        if self._nodes > _EPOCH_START_NODES:
             raise TooLarge
         return super().node(value, path)
 
@@ -252,7 +257,7 @@ class _OpeningEncoder(Encoder):
         return None
 
     def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
-        if (state := adapter.opening(value, self.context)) is MISSING:
+        if (state := adapter.epoch_start(value, self.context)) is MISSING:
             return _KEEP
         node = {"is": "object", "kind": adapter.kind, "type": type_name(type(value))}
         return {**node, "value": self.inner(state, path)}
@@ -260,14 +265,14 @@ class _OpeningEncoder(Encoder):
     def described(self, value: Any, framework: Framework, spec: ArraySpec, path: Path) -> Any:
         weight = False
         if dtypes.is_inexact(spec.dtype) and math.prod(spec.shape) > 1:
-            self._float_bytes += spec.nbytes if spec.nbytes <= _OPENING_FLOAT_BYTES else 0
-            weight = max(spec.nbytes, self._float_bytes) > _OPENING_FLOAT_BYTES
-        if weight or framework.shards(value) is not None or self._bytes + spec.nbytes > _OPENING_BYTES:
+            self._float_bytes += spec.nbytes if spec.nbytes <= _EPOCH_START_FLOAT_BYTES else 0
+            weight = max(spec.nbytes, self._float_bytes) > _EPOCH_START_FLOAT_BYTES
+        if weight or framework.shards(value) is not None or self._bytes + spec.nbytes > _EPOCH_START_BYTES:
             return _KEEP
         return self._inline(value, framework, spec)
 
     def packed(self, values: Any, path: Path) -> Any:
-        if self._bytes + values.nbytes > _OPENING_BYTES:
+        if self._bytes + values.nbytes > _EPOCH_START_BYTES:
             raise TooLarge
         framework = registry.named("numpy")
         return self._inline(values, framework, framework.describe(values))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import xxhash
 
 from pillion.group import Group
-from pillion.state import survey
+from pillion.state import digests
 from pillion.state.encode import LiveArray
 
 _HASH_UP_TO = 1 << 16
@@ -23,7 +23,7 @@ def mark(array: LiveArray) -> str:
         sample = array.framework.sample(array.value, _SAMPLE)
         data = sample() if callable(sample) else sample
     else:
-        data = survey.digest(array).to_bytes(8)
+        data = digests.of_arrays([array])[0].to_bytes(8)
     return xxhash.xxh3_64_hexdigest(data + str(array.spec).encode())
 
 

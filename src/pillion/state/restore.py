@@ -23,7 +23,7 @@ class Restoration:
     """Where the values come from, for messages."""
     objects: Callable[[], list[Any]] = list
     """Lists every tracked object that has an adapter."""
-    opening: bool = False
+    of_epoch_start: bool = False
     replaced: set[tuple[str, int]] = field(default_factory=set)
     """By path and id, the objects that training put others in the place of. The script may still use them."""
     fallible: set[str] = field(default_factory=set)
@@ -47,7 +47,7 @@ class Restorer:
     def plan(self, saved: Any, live: Any, *keys: Any) -> Thunk:
         if (saved is None or type(saved) in (bool, int, float, str)) and (self.lenient or not _is_weighty(live)):
             return lambda: saved
-        return Restorer(self.context, self.shared, self.path + keys, self.lenient, self.anew)._plan(saved, live)
+        return Restorer(self.context, self.shared, self.path + keys, self.lenient, self.anew).plan_here(saved, live)
 
     def plan_anew(self, saved: Any, live: Any, *keys: Any) -> Thunk:
         return replace(self, lenient=True, anew=True).plan(saved, live, *keys)
@@ -67,7 +67,7 @@ class Restorer:
             'Build it as it was when the run began, or start afresh: in another folder, or with resume="fresh".'
         )
 
-    def _plan(self, saved: Any, live: Any) -> Thunk:
+    def plan_here(self, saved: Any, live: Any) -> Thunk:
         if saved is KEEP:
             if live is MISSING:
                 raise self.mismatch("is gone")
@@ -77,15 +77,15 @@ class Restorer:
         if isinstance(saved, SavedObject):
             return self._object(saved, live)
         if isinstance(saved, dict) and isinstance(live, dict):
-            return self._once_per_container(saved, live, Restorer._mapping)
+            return self._once_per_container(saved, live, Restorer.plan_mapping)
         if isinstance(saved, _SEQUENCES) and isinstance(live, _SEQUENCES):
-            return self._once_per_container(saved, live, Restorer._sequence)
+            return self._once_per_container(saved, live, Restorer.plan_sequence)
         if not self.lenient and _is_weighty(live):
             raise self.mismatch(f"is a {type(live).__name__}, and was saved as a {type(saved).__name__}")
         if isinstance(saved, dict):
-            return replace(self, anew=True)._mapping(saved, {})
+            return replace(self, anew=True).plan_mapping(saved, {})
         if isinstance(saved, _SEQUENCES):
-            return replace(self, anew=True)._sequence(saved, ())
+            return replace(self, anew=True).plan_sequence(saved, ())
         if isinstance(saved, set | bytearray) and type(live) is type(saved) and not self.anew:
             return lambda: _refill(live, saved)
         return lambda: copy.copy(saved)
@@ -106,7 +106,7 @@ class Restorer:
     def _was_replaced(self, live: Any) -> bool:
         return bool(self.shared.replaced) and (dotted(self.path), id(live)) in self.shared.replaced
 
-    def _mapping(self, saved: dict[Any, Any], live: dict[Any, Any]) -> Thunk:
+    def plan_mapping(self, saved: dict[Any, Any], live: dict[Any, Any]) -> Thunk:
         if not self.lenient:
             added = [key for key, value in live.items() if key not in saved and _is_weighty(value)]
             gone = [key for key, value in saved.items() if key not in live and _is_weighty(value)]
@@ -133,7 +133,7 @@ class Restorer:
 
         return restore
 
-    def _sequence(self, saved: Any, live: Any) -> Thunk:
+    def plan_sequence(self, saved: Any, live: Any) -> Thunk:
         if not self.lenient and len(live) not in (0, len(saved)) and _is_weighty(live):
             raise self.mismatch(f"has {len(live)} items, and was saved with {len(saved)}")
         numbers = set(map(type, saved)) <= {int, float}  # a long history needs no plan for each item
@@ -174,7 +174,7 @@ class Restorer:
         identity = framework.identity(live)
         if (
             self.shared.claims.setdefault(identity, (saved.identity, live))[0] != saved.identity
-            and not self.shared.opening
+            and not self.shared.of_epoch_start
         ):
             return self._new_array(saved, live)
         fill = _Once(lambda: framework.overwrite(saved, live))
@@ -198,7 +198,7 @@ class Restorer:
         if adapter.in_place and (live is MISSING or not adapter.accepts(live)):
             found = "missing" if live is MISSING else f"a {type(live).__name__}"
             raise self.mismatch(f"is {found}, and was saved as a {saved.type}, which only the script can build")
-        if adapter.in_place and not self.shared.opening:
+        if adapter.in_place and not self.shared.of_epoch_start:
             first = self.shared.claims.setdefault(("object", id(live)), (saved, live))[0]
             if (
                 first is not saved and first != saved
@@ -208,7 +208,7 @@ class Restorer:
             self.shared.fallible.add(self.path[0])
         # An object with an identity is the one to restore, even inside a container that is built anew.
         planner = replace(self, anew=False) if adapter.in_place and adapter.role else self
-        return (adapter.plan_opening if self.shared.opening else adapter.plan)(saved, live, planner)
+        return (adapter.plan_epoch_start if self.shared.of_epoch_start else adapter.plan)(saved, live, planner)
 
 
 class _Once:

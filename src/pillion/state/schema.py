@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
 from pillion.store.forms import Either, Malformed, require
 
-Share = Literal["whole", "values", "opening"]
+Share = Literal["whole", "values", "epoch start"]
 """Of an object: all that a resume needs, its state alone, or what an epoch's head may depend on."""
 
 _MOST_DIMENSIONS = 64  # NumPy's
@@ -57,7 +57,7 @@ _TRAITS = {
 def check_object(saved: SavedObject, share: Share) -> None:
     form = _STATES.get(saved.kind, object)
     if saved.kind == "torch.optimizer":
-        form = [dict] if share == "opening" else object if saved.extras is None else _OPTIMIZER
+        form = [dict] if share == "epoch start" else object if saved.extras is None else _OPTIMIZER
     elif saved.kind in ("torch.leaf", "torch.sparse") and share == "values":
         form = object  # a capture has None for a tensor that cannot be stored
     require(saved.state, form, saved.kind)

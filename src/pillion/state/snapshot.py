@@ -12,8 +12,9 @@ import numpy as np
 
 from pillion.frameworks.base import Context, Framework
 from pillion.group import Group
-from pillion.state import shares, survey
+from pillion.state import shares
 from pillion.state.encode import LiveArray, Part
+from pillion.state.health import Health
 from pillion.state.shares import OWN_PART as OWN_PART
 from pillion.state.shares import File, Piece, Share
 from pillion.store import dtypes, tensorfile
@@ -22,7 +23,7 @@ from pillion.store.dtypes import Bytes, Finiteness
 from pillion.store.files import explained, without_collection
 from pillion.store.late import LateCopies
 from pillion.store.manifest import PartRecord
-from pillion.store.staging import Pin, Staging
+from pillion.store.staging import Pin, StagingMemory
 from pillion.store.streams import BLOCK
 
 _SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on the call than on the bytes
@@ -31,7 +32,7 @@ _SMALL = 1 << 17  # below this many bytes, a framework's own copy spends more on
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memmove", ctypes.PyDLL(None)))
 
 
-def prepare(parts: Mapping[str, Part], staging: Staging | None, group: Group) -> int:
+def prepare(parts: Mapping[str, Part], staging: StagingMemory | None, group: Group) -> int:
     """Returns the bytes that this rank is expected to write."""
     share = Share(parts, group)
     size = share.expected_size()
@@ -47,8 +48,8 @@ class Snapshot:
         self,
         parts: Mapping[str, Part],
         context: Context,
-        staging: Staging,
-        health: survey.Health,
+        staging: StagingMemory,
+        health: Health,
         group: Group,
         *,
         kept_in: Path | None = None,
@@ -127,7 +128,7 @@ class Snapshot:
 
     def _read(self, run: Sequence[Piece]) -> Iterator[Bytes]:
         end = run[-1].start + run[-1].spec.nbytes
-        live = None if self._late else _bytes_of(run[0])
+        live = None if self._late else run[0].array.framework.bytes_of(run[0].value)
         for start in range(run[0].start, end, BLOCK):
             if self._abandoned.is_set():
                 raise InterruptedError("the save was abandoned")
@@ -150,7 +151,7 @@ def _by_framework(pieces: Sequence[Piece]) -> dict[Framework, list[Piece]]:
     return found
 
 
-def _copy(files: Sequence[File], context: Context, staging: Staging, *, at_once: bool) -> LateCopies | None:
+def _copy(files: Sequence[File], context: Context, staging: StagingMemory, *, at_once: bool) -> LateCopies | None:
     pieces = [piece for file in files for piece in file.pieces]
     if (room := staging.reserve(shares.lay_out(files), _pin(pieces))) is None:
         return None
@@ -177,16 +178,16 @@ def _spill(files: Sequence[File], folder: Path) -> LateCopies:
         spill.truncate(shares.lay_out(files) + 1)
         for piece in (piece for file in files for piece in file.pieces):
             spill.seek(piece.start)
-            spill.write(_bytes_of(piece).data)
+            spill.write(piece.array.framework.bytes_of(piece.value).data)
         spill.flush()
         return LateCopies(np.frombuffer(mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
 
 
-def _hold(pieces: Sequence[Piece], context: Context, staging: Staging) -> dict[int, Bytes]:
+def _hold(pieces: Sequence[Piece], context: Context, staging: StagingMemory) -> dict[int, Bytes]:
     """By their places, the bytes that cannot change before they have been copied."""
     held = {}
     for framework, own in _by_framework([each for each in pieces if each.spec.nbytes >= _SMALL]).items():
-        views = context.companion(framework.name).hold([each.value for each in own], staging.hurry)
+        views = context.hooks_of(framework.name).hold([each.value for each in own], staging.hurry)
         held.update({each.start: view for each, view in zip(own, views, strict=True) if view is not None})
     return held
 
@@ -195,7 +196,3 @@ def _copy_now(pieces: Sequence[Piece], memory: Bytes) -> None:
     for framework, own in _by_framework(pieces).items():
         places = [memory[each.start : each.start + each.spec.nbytes] for each in own]
         framework.copy_out([each.value for each in own], places)
-
-
-def _bytes_of(piece: Piece) -> Bytes:
-    return dtypes.as_bytes(piece.array.framework.to_numpy(piece.value))

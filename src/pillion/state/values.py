@@ -6,8 +6,8 @@ from pillion.errors import Untrackable
 from pillion.frameworks import registry
 from pillion.frameworks.base import Adapter, Path
 from pillion.state.adapters import type_name
+from pillion.state.digests import without_extras
 from pillion.state.encode import Encoder, Part, refusal
-from pillion.state.survey import without_extras
 
 
 class NoRun:
@@ -15,8 +15,8 @@ class NoRun:
 
     in_set_up = False
 
-    def companion(self, framework: str) -> Any:
-        return registry.named(framework).companion()
+    def hooks_of(self, framework: str) -> Any:
+        return registry.named(framework).hooks()
 
 
 def encode_values(value: Any, name: str, *, lenient: bool = False) -> Part:

@@ -86,4 +86,4 @@ class CheckpointInfo:
 
 def saved_behind(info: CheckpointInfo) -> SavedCheckpoint:
     """For pillion's own readers, which need the manifest."""
-    return info._saved
+    return info._saved  # noqa: SLF001  a method would be public

@@ -52,7 +52,7 @@ class LateCopies:
         self._ends: list[int] = []
         self.waited = 0.0
         """The seconds that the loop has spent in `hurry`."""
-        self.betrayed = False
+        self.source_changed = False
         """Whether a source has changed."""
 
     def add(self, source: Bytes, start: int) -> None:
@@ -66,7 +66,7 @@ class LateCopies:
         first, last = bisect.bisect_right(self._ends, start), bisect.bisect_left(self._ends, stop)
         for each in self._copies[first : last + 1]:
             if not each.make():
-                self.betrayed = True
+                self.source_changed = True
                 raise StorageError(
                     "A checkpoint was dropped, since an array changed behind its framework's back, as after "
                     "jax.device_put of a NumPy array that is refilled. From now on, all arrays are copied at once."

@@ -20,7 +20,7 @@ Pin = Callable[[Bytes], Callable[[], None]]
 """Page-locks memory for a device, and returns the call that undoes it."""
 
 
-class Staging:
+class StagingMemory:
     def __init__(self) -> None:
         self._mapping: mmap.mmap | None = None
         self._memory: Bytes = np.empty(0, np.uint8)
@@ -92,7 +92,7 @@ class Staging:
 
     def _settle(self) -> None:
         self._late.drop()
-        self.may_copy_late &= not self._late.betrayed
+        self.may_copy_late &= not self._late.source_changed
         if self._toucher:
             self._stop_touching.set()
             self._toucher.join()

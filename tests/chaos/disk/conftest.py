@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from pillion.run import environment, sources
+from pillion.run.record import environment, sources
 
 pytest.register_assert_rewrite("tests.chaos.disk.job")
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from pillion.run import environment, sources
+from pillion.run.record import environment, sources
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from pillion.history import verify
 from pillion.history.outline import Outline
 from pillion.models.bundle import bundle
 from pillion.report import content
-from pillion.run.tracked import Tracked
+from pillion.state.tracked import Tracked
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
 from pillion.store.folder import RunFolder
 from tests.chaos.fuzzing import sealing, specimens
@@ -157,7 +157,7 @@ def opening(folder):
     """What an epoch's head runs again with."""
     tracked, edited = Tracked(), []
     tracked.add(specimens.python_things())
-    original = json.loads(tracked.opening())
+    original = json.loads(tracked.epoch_start())
 
     def rewind():
         tracked.add(specimens.python_things())

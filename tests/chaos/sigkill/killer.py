@@ -23,10 +23,14 @@ from tests.chaos.sigkill import loops
 ACTIVITIES = {
     "prune": ["pillion.store.commit.remove"],
     "download": ["pillion.store.remote.download.fetch_file"],
-    "restore": ["pillion.run.origin.find", "pillion.run.tracked.Tracked.restore", "pillion.run.resume.Resume.seek"],
+    "restore": [
+        "pillion.run.checkpoints.find.find",
+        "pillion.state.tracked.Tracked.restore",
+        "pillion.run.checkpoints.resume.Resume.seek",
+    ],
     "start-up": ["pillion.run.keeper.Keeper.start"],
-    "rollback": ["pillion.run.rollback.go_back"],
-    "save: copy": ["pillion.run.checkpointer.Checkpointer.stage"],
+    "rollback": ["pillion.run.checkpoints.rollback.go_back"],
+    "save: copy": ["pillion.run.checkpoints.checkpointer.Checkpointer.stage"],
     "shut-down": ["pillion.run.keeper.Keeper.close"],
     "save: write": ["pillion.store.commit.commit"],
     "upload": ["pillion.store.remote.upload.Upload.advance"],

@@ -399,7 +399,7 @@ def test_a_mirror_that_hangs_does_not_keep_the_process(path, url, far, watch):
 
 
 def test_the_end_of_the_run_waits_for_the_last_upload_longer_than_for_other_sinks(path, url, watch, monkeypatch):
-    monkeypatch.setattr("pillion.run.sinks.CLOSE_PATIENCE", 0.01)
+    monkeypatch.setattr("pillion.run.record.sinks.CLOSE_PATIENCE", 0.01)
     watch(lambda request, name: name.endswith("w.safetensors") and time.sleep(0.3))
     train(path, url, 2)
     assert pillion.open(url).status == "finished"

@@ -1,6 +1,6 @@
 import pytest
 
-from pillion.run.rehearsal.places import Place, resume_points
+from pillion.rehearsal.places import Place, resume_points
 
 
 @pytest.mark.parametrize("length", [2, 3, 4, 6, 8, 10, 12, 100])

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pillion.frameworks.base import (
     MISSING,
     ArraySpec,
-    Companion,
     Framework,
+    FrameworkHooks,
     Path,
     Pending,
     SavedArray,
@@ -23,8 +23,8 @@ from pillion.frameworks.base import (
     spread,
 )
 from pillion.frameworks.jax import arrays, internals
-from pillion.frameworks.jax.companion import JaxCompanion
 from pillion.frameworks.jax.distributed import ClientChannel
+from pillion.frameworks.jax.hooks import JaxHooks
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
 from pillion.store.dtypes import Bytes
@@ -94,8 +94,8 @@ class Jax(Framework):
         """What `optax.inject_hyperparams` keeps in the optimizer's state."""
         return float(array) if path[-2:-1] == ("hyperparams",) and array.ndim == 0 else None
 
-    def companion(self) -> Companion:
-        return JaxCompanion()
+    def hooks(self) -> FrameworkHooks:
+        return JaxHooks()
 
     def devices(self) -> dict[str, Any]:
         # Asking for devices would start the backend, and `jax.distributed.initialize` has to come before that.

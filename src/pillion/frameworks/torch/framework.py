@@ -9,9 +9,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import MISSING, ArraySpec, Companion, Framework, Pending, SavedArray, Shard, Slot, spread
+from pillion.frameworks.base import (
+    MISSING,
+    ArraySpec,
+    Framework,
+    FrameworkHooks,
+    Pending,
+    SavedArray,
+    Shard,
+    Slot,
+    spread,
+)
 from pillion.frameworks.torch import cuda, distributed, internals, norms, tensors
-from pillion.frameworks.torch.companion import TorchCompanion
+from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
 from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
@@ -139,8 +149,8 @@ class Torch(Framework):
         if slot := self.global_generators(devices=True).get(name):
             slot.set(state)
 
-    def companion(self) -> Companion:
-        return TorchCompanion()
+    def hooks(self) -> FrameworkHooks:
+        return TorchHooks()
 
     def devices(self) -> dict[str, Any]:
         found: dict[str, Any] = {"threads": torch.get_num_threads(), "cuda": torch.version.cuda}

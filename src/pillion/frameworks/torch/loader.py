@@ -266,7 +266,7 @@ class LoaderAdapter(Adapter):
 
     def _slots(self, loader: DataLoader[Any], context: Context) -> Slots:
         slots = generators.slots_of(generators.owned_by(loader))
-        driver = context.companion("torch").loader(loader)
+        driver = context.hooks_of("torch").loader(loader)
         if driver and driver.persistent:
             slots["workers"] = driver.workers
         elif hasattr(loader, "next_iter_state"):

@@ -66,7 +66,7 @@ class ModuleAdapter(Adapter):
             **gradients.training_state(view.parameters),
         }
 
-    def opening(self, value: Any, context: Context) -> Any:
+    def epoch_start(self, value: Any, context: Context) -> Any:
         return MISSING
 
     def counts(self, value: Any) -> dict[str, int]:

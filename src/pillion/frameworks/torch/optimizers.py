@@ -47,7 +47,7 @@ class OptimizerAdapter(Adapter):
             "parameters": {name: each for name, each in named.items() if name.startswith(_UNNAMED)},
         }
 
-    def opening(self, value: Optimizer, context: Context) -> Any:
+    def epoch_start(self, value: Optimizer, context: Context) -> Any:
         return [_options(group) for group in value.param_groups]
 
     def settings(self, value: Optimizer) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class OptimizerAdapter(Adapter):
 
         return restore
 
-    def plan_opening(self, saved: SavedObject, live: Optimizer, planner: Planner) -> Thunk:
+    def plan_epoch_start(self, saved: SavedObject, live: Optimizer, planner: Planner) -> Thunk:
         options = self._plan_options(saved.state[: len(live.param_groups)], live, planner)
 
         def restore() -> Optimizer:
@@ -119,8 +119,8 @@ class OptimizerAdapter(Adapter):
         self, groups: list[dict[str, Any]], extras: dict[str, Any], live: Optimizer, planner: Planner
     ) -> dict[str, torch.Tensor]:
         """Find each saved parameter by its name; by its position only where no tracked module can name it."""
-        companion = planner.context.companion("torch")
-        known, names = companion.parameters(), _names(live, planner.context)
+        hooks = planner.context.hooks_of("torch")
+        known, names = hooks.parameters(), _names(live, planner.context)
         at = {(g, i): each for g, group in enumerate(live.param_groups) for i, each in enumerate(group["params"])}
         found = {}
         for g, group in enumerate(groups):
@@ -154,7 +154,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _names(optimizer: Optimizer, context: Context) -> dict[int, str]:
-    known = context.companion("torch").names()
+    known = context.hooks_of("torch").names()
     return {id(each): known.get(id(each), f"{_UNNAMED}{index}") for index, each in enumerate(_parameters(optimizer))}
 
 

@@ -26,7 +26,7 @@ class LeafAdapter(Adapter):
         extras = {"parameter": isinstance(value, torch.nn.Parameter), **gradients.training_state({"": value})}
         return self.state(value, context), extras
 
-    def opening(self, value: Any, context: Context) -> Any:
+    def epoch_start(self, value: Any, context: Context) -> Any:
         return MISSING
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
@@ -70,7 +70,7 @@ class SparseAdapter(Adapter):
             raise Untrackable(f"has the layout {value.layout}. Track a dense, COO or CSR tensor")
         return {"size": list(value.shape), **arrays}
 
-    def opening(self, value: Any, context: Context) -> Any:
+    def epoch_start(self, value: Any, context: Context) -> Any:
         return MISSING
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:

@@ -10,9 +10,9 @@ import numpy as np
 from pillion.frameworks import registry
 from pillion.frameworks.base import Gradient
 from pillion.group import Group, gather
-from pillion.run.checks import PendingUpdate
-from pillion.run.metrics import Mean, Sum, to_number
-from pillion.run.tracked import Tracked
+from pillion.run.loop.checks import PendingUpdate
+from pillion.run.record.metrics import Mean, Sum, to_number
+from pillion.state.tracked import Tracked
 
 
 def mean(group: Group, value: Any, name: str) -> float:

@@ -187,7 +187,7 @@ def _fetch_checkpoints(storage: Storage, folder: RunFolder, sizes: dict[str, int
             'from a copy, or start afresh with resume="fresh", which moves this run aside.'
         )
     faults = {name: fault for name, fault in faults.items() if is_newer(name, point)}
-    for each in _companions(storage, point, mirrored):
+    for each in _hooks(storage, point, mirrored):
         if not (each.name in drafts or each.name in faults or (folder.checkpoints / each.name).exists()):
             draft(each)
     for fault in faults.values():
@@ -199,9 +199,7 @@ def _fetch_checkpoints(storage: Storage, folder: RunFolder, sizes: dict[str, int
         files.sync_directory(folder.checkpoints)
 
 
-def _companions(
-    storage: Storage, point: SavedCheckpoint | None, mirrored: list[SavedCheckpoint]
-) -> list[SavedCheckpoint]:
+def _hooks(storage: Storage, point: SavedCheckpoint | None, mirrored: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """What the resume and its plugins read. Older resume points and crashes stay in the mirror."""
     names = {each.name for each in mirrored if each.kind in ("best", "final")}
     if point:

@@ -1,0 +1,1 @@
+"""The ways to bring data back to a position."""

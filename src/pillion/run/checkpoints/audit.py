@@ -1,0 +1,125 @@
+"""Compares the steps that a resume computes again with the values that the journal has for them."""
+
+import collections
+import itertools
+import math
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from pillion import console
+from pillion.events import Audit, End, Metrics, Stats
+from pillion.run.record.metrics import Values
+from pillion.store import lineage
+from pillion.store.folder import RunFolder
+
+MAX_EVENTS = 20_000
+
+_BOOKKEEPING = ("lr/", "update/", "progress/")
+"""What the default plugins log. That it agrees proves nothing about the weights."""
+
+_MEASURED = {
+    *("time", "times", "timing", "timestamp", "seconds", "secs", "sec", "ms", "duration", "elapsed", "eta", "wall"),
+    *("latency", "throughput", "speed", "fps", "sps", "tps", "mfu", "flops", "tflops", "dt", "clock"),
+    *("mem", "memory", "rss", "vram", "util", "utilization", "pid"),
+    *("minutes", "hours", "runtime", "walltime", "wallclock", "took"),
+}
+
+
+def is_measured(name: str) -> bool:
+    """Whether a metric's name says that it reads a clock or the hardware, so that no second run gives it again."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return not _MEASURED.isdisjoint(words) or (len(words) > 1 and words[-1] in ("s", "second", "minute", "hour"))
+
+
+def same(first: float, second: float) -> bool:
+    return first == second or (math.isnan(first) and math.isnan(second))
+
+
+class Auditor:
+    def __init__(self) -> None:
+        self._expected: dict[tuple[int, str], deque[float]] = collections.defaultdict(deque)
+        self._waiting: deque[tuple[int, Values]] = deque()
+        self._compared: set[int] = set()
+        self._last_step = 0
+        self._changed: list[str] = []
+        self.data_differs = self.active = False
+
+    def load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
+        for earlier in reversed([each for each in folder.attempts() if each < attempt]):
+            for event in itertools.islice(_abandoned(folder, earlier, parent), MAX_EVENTS):
+                for name, value in event.values.items():
+                    if not is_measured(name):
+                        self._expected[event.step, name].append(value)
+                        self._last_step = event.step
+            if self._expected and (start := lineage.start_of(folder, earlier)):
+                self._changed = [
+                    what
+                    for what, old, new in (("code", start.code, code), ("config", start.config, config))
+                    if old != new
+                ]
+                break
+        self.active = bool(self._expected)
+
+    def see(self, step: int, values: Values) -> Audit | None:
+        """Returns the verdict once there is one. A value that is still on a device is compared later."""
+        self._waiting.append((step, values))
+        return self._compare(wait=False)
+
+    def conclude(self) -> Audit | None:
+        return self._compare(wait=True) or self._exact() if self.active else None
+
+    def _compare(self, *, wait: bool) -> Audit | None:
+        while self._waiting and (wait or all(map(self._waiting[0][1].ready, self._waiting[0][1]))):
+            step, values = self._waiting.popleft()
+            if step > self._last_step:
+                return self._exact()
+            for name in values:
+                if expected := self._expected.get((step, name)):
+                    if not same(before := expected.popleft(), values[name]):
+                        return self._differs(step, name, before, values[name])
+                    if not name.startswith(_BOOKKEEPING):
+                        self._compared.add(step)
+        return None
+
+    def _exact(self) -> Audit | None:
+        self.active = False
+        if not self._compared:
+            return None
+        steps = len(self._compared)
+        return Audit(
+            step=max(self._compared),
+            exact=True,
+            steps=steps,
+            message=f"{console.plural(steps, 'step')} reproduced exactly",
+        )
+
+    def _differs(self, step: int, name: str, before: float, now: float) -> Audit:
+        self.active = False
+        if self._changed:
+            cause = f"the {' and the '.join(self._changed)} changed since the interruption"
+        elif self.data_differs:
+            cause = "the data did not come back to its position"
+        elif abs(now - before) <= 1e-5 * abs(before):
+            cause = "a non-deterministic kernel or other hardware, since the difference is only rounding"
+        else:
+            cause = "state that is not tracked (a scheduler, a generator, a local variable), or an unseeded start"
+        message = (
+            f"The resume is not exact: at step {step}, {name} is {now!r} and was {before!r} before the interruption "
+            f"(a difference of {abs(now - before):.3g}). Likely cause: {cause}. "
+            "`pillion drill -- <your command>` narrows it down."
+        )
+        return Audit(step=step, exact=False, steps=len(self._compared - {step}), message=message)
+
+
+def _abandoned(folder: RunFolder, attempt: int, parent: dict[str, Any] | None) -> Iterator[Metrics]:
+    """An attempt's metrics after the place that this one starts from."""
+    start, path = lineage.start_of(folder, attempt), folder.journal(attempt)
+    if start is None or not (start.parent == parent or (parent and parent["attempt"] == attempt)):
+        return
+    last = next(lineage.read_backwards(path), None)
+    whole = last.step if isinstance(last, End) else math.inf  # the step that an error cut short has only some values
+    for event in lineage.read(path, parent["offset"] if parent and parent["attempt"] == attempt else 0):
+        if isinstance(event, Metrics) and not isinstance(event, Stats) and event.step <= whole:
+            yield event

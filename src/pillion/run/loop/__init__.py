@@ -1,0 +1,1 @@
+"""The state machine that the script's loops drive, and what plugins see of it."""

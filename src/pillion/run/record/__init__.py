@@ -1,0 +1,1 @@
+"""What an attempt writes into the run's folder, checkpoints apart."""

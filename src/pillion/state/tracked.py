@@ -1,0 +1,217 @@
+"""The things that a script tracks: its namespace, their encoding, and putting saved state into them."""
+
+import json
+import keyword
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing, warn
+from pillion.frameworks import generators, registry
+from pillion.frameworks.base import Adapter, FrameworkHooks, Path, dotted
+from pillion.group import Group, Solo
+from pillion.state import digests
+from pillion.state.adapters import CodeAdapter, adapter_for
+from pillion.state.decode import decode, decode_part, parse_epoch_start
+from pillion.state.encode import Part, encode, encode_epoch_start, object_settings
+from pillion.state.restore import Restoration, Restorer
+from pillion.store import files
+from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
+
+_NAME = re.compile(r"[^\W\d_][\w.-]{0,99}")
+
+
+class Namespace:
+    """What `run.track` returns. Values that cannot change in place are read from it and assigned to it."""
+
+    __slots__ = ("__dict__", "_on_assign")
+    _on_assign: Callable[[str, Any], None]
+
+    def __init__(self, on_assign: Callable[[str, Any], None]) -> None:
+        object.__setattr__(self, "_on_assign", on_assign)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _not_tracked(name, vars(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dict__:
+            raise _not_tracked(name, vars(self))
+        if value is not self.__dict__[name]:
+            self._on_assign(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise UsageError(f"{name} cannot be untracked. Assign None to it instead.")
+
+    def __repr__(self) -> str:
+        return f"<tracked: {listing(vars(self), 30)}>"
+
+
+def _not_tracked(name: str, known: Collection[str]) -> NotTracked:
+    return NotTracked(
+        f"{name!r} is not tracked (tracked: {listing(known, 20)}).{did_you_mean(name, known)} "
+        f"Pass it to run.track first, with its initial value."
+    )
+
+
+class Tracked:
+    def __init__(self) -> None:
+        self.namespace = Namespace(self._assign)
+        self.things: dict[str, Any] = vars(self.namespace)
+        self.in_set_up = self.in_loop = False
+        self.group: Group = Solo()
+        self.objects: dict[Path, tuple[Adapter, Any]] = {}
+        """Modules, optimizers, generators and the like, as of the last `watch`."""
+        self.signatures: dict[str, str] = {}
+        """The names and shapes that each part had when the run first tracked it."""
+        self.reassigned: set[str] = set()
+        """Parts that are no longer the object that was passed in, which the script may still use for other ends."""
+        self._first_ids: dict[str, dict[Path, int]] = {}
+        self.of_plugins: set[str] = set()
+        self._as_built: set[str] = set()
+        self._plain_types: set[type] = set()
+        self._hooks: dict[str, FrameworkHooks] = {}
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    def hooks_of(self, framework: str) -> Any:
+        if framework not in self._hooks:
+            self._hooks[framework] = registry.named(framework).hooks()
+        return self._hooks[framework]
+
+    def framework_hooks(self) -> list[FrameworkHooks]:
+        return [self.hooks_of(framework.name) for framework in registry.active()]
+
+    def loss_scale(self) -> float | None:
+        return next((scale for each in self._hooks.values() if (scale := each.loss_scale()) is not None), None)
+
+    def generators(self) -> dict[str, Any]:
+        return {dotted(path): value for path, (adapter, value) in self.objects.items() if adapter.kind == "generator"}
+
+    def add(self, things: Mapping[str, Any]) -> dict[str, Part]:
+        """Refuses what cannot be saved, and then adds nothing."""
+        for name, value in things.items():
+            if not _NAME.fullmatch(name) or keyword.iskeyword(name):
+                raise UsageError(
+                    f"{name!r} cannot be tracked: a name starts with a letter and is a word, like `model`."
+                )
+            if isinstance(adapter_for(value), CodeAdapter):
+                hint = (
+                    "Pass an instance." if isinstance(value, type) else "Track the object or the values that it uses."
+                )
+                raise Untrackable(f"{name} is a {type(value).__name__}, which has no state to save. {hint}")
+        parts = {name: encode(value, name, self) for name, value in things.items()}
+        self.things.update(things)
+        self.reassigned -= things.keys()
+        self._first_ids.update((name, part.ids) for name, part in parts.items())
+        self.watch(parts)
+        return parts
+
+    def watch(self, parts: Mapping[str, Part]) -> None:
+        self.objects = {
+            path: each for path, each in self.objects.items() if path[0] in self.things and path[0] not in parts
+        }
+        for part in parts.values():
+            # Not pytrees, which would keep their first arrays alive.
+            self.objects.update((path, each) for path, each in part.objects.items() if each[0].in_place or each[0].role)
+        for hooks in self.framework_hooks():
+            hooks.watch({path: value for path, (_, value) in self.objects.items()})
+
+    def note_signatures(self, parts: Mapping[str, Part], saved: Mapping[str, str]) -> None:
+        for name, part in parts.items():
+            signature = digests.signature(part)
+            self.signatures[name] = saved.get(name, signature)
+            (self._as_built.add if self.signatures[name] == signature else self._as_built.discard)(name)
+
+    @files.without_collection()
+    def encode(self, names: Collection[str] | None = None) -> dict[str, Part]:
+        return {
+            name: encode(value, name, self) for name, value in self.things.items() if names is None or name in names
+        }
+
+    def replaced(self, parts: Mapping[str, Part]) -> list[str]:
+        """The places inside parts that no longer hold the object that the script put there."""
+        firsts = ((self._first_ids[name], part.ids) for name, part in parts.items())
+        return [
+            dotted(path)
+            for first, now in firsts
+            if first != now
+            for path, each in first.items()
+            if len(path) > 1 and now.get(path) != each
+        ]
+
+    def restore(self, checkpoint: SavedCheckpoint, names: Collection[str], own: Mapping[str, Any]) -> None:
+        """All of `names`, or none. `own` is pillion's own part of the checkpoint."""
+        reassigned, replaced = own["reassigned"], set(own["replaced"])
+        firsts = ((dotted(path), first) for name in names if replaced for path, first in self._first_ids[name].items())
+        shared = Restoration(
+            str(checkpoint.path), self._all_objects, replaced={each for each in firsts if each[0] in replaced}
+        )
+        with ArrayReader(checkpoint, self.rank) as reader, files.without_collection():
+            plans = {}
+            for name in sorted(names, key=lambda name: name in reassigned):  # the others have first claim to an object
+                saved = decode_part(checkpoint.part(name, self.rank), reader)
+                anew = name in reassigned and name not in self.reassigned
+                plans[name] = Restorer(self, shared, (name,), name in self._as_built, anew).plan(
+                    saved, self.things[name]
+                )
+            for name in sorted(plans, key=lambda name: name not in shared.fallible):
+                self.things[name] = plans[name]()
+        self.reassigned.update(set(names) & set(reassigned))
+        self.watch(self.encode(names))
+
+    def epoch_start(self) -> bytes:
+        """The global generators and the cheap share of each part, for running an epoch's head a second time."""
+        parts = {name: encode_epoch_start(value, name, self) for name, value in self.things.items()}
+        return json.dumps([encode_epoch_start(generators.global_states(), "generators", self), parts]).encode()
+
+    def rewind(self, epoch_start: bytes) -> None:
+        states, parts = parse_epoch_start(epoch_start)
+        for name in self.things.keys() & parts.keys():
+            restorer = Restorer(self, Restoration("", self._all_objects, of_epoch_start=True), (name,), lenient=True)
+            try:
+                self.things[name] = restorer.plan(decode(parts[name]), self.things[name])()
+            except StateMismatch:
+                continue  # it has changed shape within the epoch; the data's fingerprint tells if that matters
+        generators.set_global_states(states)
+
+    def settings(self) -> dict[str, Any]:
+        found = object_settings(self.objects)
+        trees = [name for name in self.things if (name,) not in self.objects or self.objects[name,][0].role is None]
+        for part in self.encode(trees).values():
+            found |= part.array_settings()
+        return found
+
+    def parameter_counts(self, parts: Mapping[str, Part]) -> dict[str, dict[str, int]]:
+        """Total and trainable where the framework knows them; otherwise the elements of a part's arrays."""
+        counts = {}
+        for name, part in parts.items():
+            adapter, value = part.objects.get((name,), (None, None))
+            sizes = [math.prod(array.spec.shape) for array in part.main_arrays().values()]
+            if found := (adapter and adapter.counts(value)) or (sizes and {"total": sum(sizes)}):
+                counts[name] = found
+        return counts
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].close()
+
+    def _all_objects(self) -> list[Any]:
+        return [value for part in self.encode().values() for _, value in part.objects.values()]
+
+    def _assign(self, name: str, value: Any) -> None:
+        before, self.things[name] = self.things[name], value
+        self.reassigned.add(name)
+        if type(value) not in self._plain_types or type(before) not in self._plain_types:
+            adapters = [None if registry.of_array(each) else adapter_for(each) for each in (before, value)]
+            if any(adapter and adapter.in_place for adapter in adapters):
+                self.watch(self.encode([name]))
+                if self.in_loop and adapters[1] and adapters[1].in_place and type(before) is not type(value):
+                    warn(
+                        f"{name} became a {type(value).__name__} inside the loop. A resume will fail, since only the "
+                        "script can build one. Build and track it before the loop, or assign its state_dict() instead."
+                    )
+            else:
+                self._plain_types.update((type(before), type(value)))
