@@ -26,5 +26,16 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
 
 
+def number(value: float | None) -> str:
+    """Four significant digits, and counts in full.
+
+    >>> number(0.123456), number(123456.0), number(1e-7), number(None)
+    ('0.1235', '123,456', '1e-07', '-')
+    """
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")

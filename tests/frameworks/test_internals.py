@@ -63,7 +63,6 @@ def hide(patch, kind, name):
 def _look_again():
     yield
     internals._names_in.cache_clear()
-    internals._users_when_alone.cache_clear()
 
 
 @pytest.mark.parametrize("name", " ".join(internals._LOADER_NAMES.values()).split())
@@ -178,23 +177,6 @@ def test_a_capture_inside_a_transform_unwraps_in_doubt_and_raises_where_it_canno
     monkeypatch.delattr(torch._C, "_DisableFuncTorch")
     with pytest.raises(Unsupported, match="torch.func transform"):
         capture(tmp_path / "b")
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda patch: patch.delattr(torch, "_lazy_clone"),
-        lambda patch: patch.delattr(torch._C, "_storage_Use_Count"),
-        lambda patch: hide(patch, torch.Tensor, "_use_count"),
-        lambda patch: patch.setattr(torch._C, "_storage_Use_Count", lambda _: 2),
-    ],
-    ids=["no lazy clone", "no count for storage", "no count for tensors", "counts that miss a view"],
-)
-def test_no_copy_is_put_off_unless_torch_shows_that_it_is_safe(change, monkeypatch):
-    assert internals.copy_on_write(torch.ones(2)).tolist() == [1, 1]
-    change(monkeypatch)
-    internals._users_when_alone.cache_clear()
-    assert internals.copy_on_write(torch.ones(2)) is None
 
 
 def test_a_module_counts_as_compiled_where_that_cannot_be_seen(monkeypatch):

@@ -76,6 +76,13 @@ def test_each_format_gives_the_same_plugins_however_it_is_saved(tmp_path, form, 
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["°C ±", "½", "größe"])
+def test_text_beyond_ascii_reads_as_it_was_typed(tmp_path, encoding, name):
+    (file := tmp_path / "p.yaml").write_text(f"plugins: [{{name: ema, of: {name}}}]", encoding)
+    assert load_plugins(file)[0].of == name
+
+
 def test_a_file_pasted_from_a_web_page_or_indented_with_tabs_reads_the_same(tmp_path):
     (plugin,) = load(tmp_path, "p.yaml", "```yaml\nplugins:\n\t-\xa0name:\xa0ema\n\t\tof: a\xa0b\n```\n")
     assert repr(plugin) == repr(pillion.EMA(of="a\xa0b"))

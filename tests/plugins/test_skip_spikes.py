@@ -68,16 +68,17 @@ class Seen(pillion.Plugin):
         self.norm = check.norm()
 
 
-def test_the_norm_is_computed_once_a_step_and_again_only_after_clipping(path, monkeypatch):
+def test_the_norm_is_computed_once_for_a_check_and_the_update_sees_the_clipping(path, monkeypatch):
     calls, measure, seen = [], norms.norms, Seen()
     monkeypatch.setattr(norms, "norms", lambda arrays, order: calls.append(order) or measure(arrays, order))
     model, optimizer = regressor()
     with pillion.Run(path, plugins=[SkipSpikes(), StopIf(metric="grad/norm", above=1e6), seen]) as run:
         run.track(model=model, optimizer=optimizer)
         for step in run.steps(5):
+            calls.clear()
             assert run.check(backward(model))
+            assert len(calls) == 1
             if step == 4:
-                assert len(calls) == 5
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
     assert seen.norm == pytest.approx(0.01, rel=1e-3)

@@ -185,10 +185,15 @@ def test_a_run_works_off_the_main_thread(path):
 
 
 def terminates_own_child(path):
+    def idle(started):
+        started.set()
+        for _ in range(1200):  # a handler waits for the end of a sleep that began just after its signal
+            time.sleep(0.05)
+
     with pillion.Run(path) as run:
         for _ in run.steps(2):
             started = torch.multiprocessing.Event()
-            child = torch.multiprocessing.Process(target=lambda event: (event.set(), time.sleep(60)), args=(started,))
+            child = torch.multiprocessing.Process(target=idle, args=(started,))
             child.start()
             started.wait()
             child.terminate()

@@ -1,4 +1,4 @@
-"""Large moments and JAX arrays are copied while training goes on. However slow that is, no checkpoint is torn."""
+"""Large JAX arrays are copied while training goes on. No checkpoint is torn, and the script may write as it likes."""
 
 import copy
 import threading
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pillion
-from pillion.store import late
+from pillion.store import late, streams
 from tests.harness import frozen
 
 SIZE = 1 << 16
@@ -55,11 +55,12 @@ WRITES = {
     "through a view": each_moment(lambda moment: moment.view(-1)[::2].add_(1)),
     "through NumPy": each_moment(lambda moment: moment.numpy().fill(7)),
     "through DLPack": each_moment(lambda moment: torch.from_dlpack(moment).fill_(7)),
+    "resized": each_moment(lambda moment: moment.resize_(2 * SIZE).zero_()),
     "freed": lambda optimizer: (optimizer.state.clear(), torch.full((4 * SIZE,), 7.0)),
 }
 
 
-def train(path, after_save, before_save=lambda optimizer: None, **options):
+def train(path, after_save, **options):
     """Saves after step 2. Returns the optimizer, and whether the checkpoint holds the state of that moment."""
     torch.manual_seed(0)
     model = torch.nn.ParameterList([torch.randn(SIZE) for _ in range(3)])
@@ -74,71 +75,19 @@ def train(path, after_save, before_save=lambda optimizer: None, **options):
             optimizer.step()
             if step == 1:
                 expected = frozen(copy.deepcopy([model, list(optimizer.state.values())]))
-                before_save(optimizer)
     saved = pillion.open(path)
     found = [saved.load("model", at=2), list(saved.load("optimizer", at=2)["state"].values())]
     return optimizer, frozen(found) == expected
 
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_moments_that_are_written_in_the_middle_of_their_copy_are_saved_as_they_were(path, copier, write):
-    def meddle(optimizer):
-        assert copier.halfway.wait(60)
-        write(optimizer)
-        copier.go_on.set()
-
-    optimizer, whole = train(path, meddle, fused=True)
+def test_moments_that_are_written_during_a_save_are_saved_as_they_were(path, monkeypatch, write):
+    written, write_file = threading.Event(), streams.write
+    monkeypatch.setattr(streams, "write", lambda *arguments: written.wait(60) and write_file(*arguments))
+    optimizer, whole = train(path, lambda optimizer: (write(optimizer), written.set()), fused=True)
     assert whole
     undisturbed, _ = train(path.with_name("undisturbed"), write, fused=True)
     assert frozen(optimizer) == frozen(undisturbed)
-
-
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
-def test_a_step_waits_for_the_copy_so_that_no_moment_has_to_move(path, copier, options):
-    def step(optimizer):
-        assert copier.halfway.wait(60)
-        threading.Timer(0.05, copier.go_on.set).start()
-        optimizer.step()
-        assert copier.go_on.is_set()
-
-    addresses = []
-    optimizer, whole = train(path, step, each_moment(lambda moment: addresses.append(moment.data_ptr())), **options)
-    assert whole and [moment.data_ptr() for moment in moments_of(optimizer)] == addresses
-
-
-@pytest.mark.parametrize("view_of", [torch.Tensor.numpy, np.from_dlpack, torch.Tensor.share_memory_])
-def test_moments_that_something_else_can_write_to_are_copied_at_once(path, copier, view_of):
-    views = []
-
-    def write(optimizer):
-        for view in views:
-            torch.as_tensor(view).fill_(7)
-        copier.go_on.set()
-
-    _, whole = train(path, write, each_moment(lambda moment: views.append(view_of(moment))))
-    assert whole and views and not copier.halfway.is_set()
-
-
-def test_a_moment_can_be_resized_between_loops_and_after_a_write(path, copier):
-    def grow(optimizer):
-        for moment in moments_of(optimizer):
-            moment.resize_(2 * moment.numel()).zero_()
-
-    def write_and_grow(optimizer):
-        assert copier.halfway.wait(60)
-        each_moment(lambda moment: moment.add_(0))(optimizer)
-        grow(optimizer)
-        copier.go_on.set()
-
-    optimizer, whole = train(path, write_and_grow)
-    grow(optimizer)  # the save at the loop's end has held them again
-    assert whole and {moment.numel() for moment in moments_of(optimizer)} == {4 * SIZE}
-
-
-def test_without_copy_on_write_in_torch_all_is_copied_at_once(path, copier, monkeypatch):
-    monkeypatch.delattr(torch, "_lazy_clone")
-    _, whole = train(path, lambda optimizer: (WRITES["through data"](optimizer), copier.go_on.set()))
-    assert whole and not copier.halfway.is_set()
 
 
 def test_jax_arrays_that_are_donated_in_the_middle_of_their_copy_are_saved_as_they_were(path, copier):

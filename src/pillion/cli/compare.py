@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
+from pillion import console
 from pillion.cli import output
 from pillion.errors import NotFound, UsageError, did_you_mean, listing, warn
 from pillion.history import find, table
@@ -51,7 +52,7 @@ def command(
             [output.cell(outline.folder.shown, "bold"), output.status(outline.status), Text(f"{outline.step:,}")]
             + [output.setting(config[key]) if key in config else Text("-") for key in keys]
             + [
-                output.cell(output.number(value), "bold green" if value is not None and value == winner else "")
+                output.cell(console.number(value), "bold green" if value is not None and value == winner else "")
                 for value, winner in zip(own, winners, strict=True)
             ]
             for outline, config, own in zip(outlines, configs, values, strict=True)

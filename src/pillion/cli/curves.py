@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from rich.text import Text
 
+from pillion import console
 from pillion.cli import output
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -43,9 +44,9 @@ def chart(name: str, steps: ArrayLike, values: ArrayLike, width: int, height: in
     codes = (dots.reshape(rows, 4, columns, 2) * _DOTS[:, None, :]).sum(axis=(1, 3))
     broken = set((across[~finite] // 2).tolist())
     labels = {rows - 1: y[finite].min(), 0: y[finite].max()} if finite.any() else {}
-    lines = [Text.assemble(output.cell(name, "bold", max(width - 14, 4)), "  ", output.number(y[-1]))]
+    lines = [Text.assemble(output.cell(name, "bold", max(width - 14, 4)), "  ", console.number(y[-1]))]
     for row in range(rows):
-        line = Text.assemble((f"{output.number(labels[row]) if row in labels else '':>{_AXIS}.{_AXIS}}│", "dim"))
+        line = Text.assemble((f"{console.number(labels[row]) if row in labels else '':>{_AXIS}.{_AXIS}}│", "dim"))
         for column, code in enumerate(codes[row].tolist()):
             if row == 0 and column in broken:
                 line.append("!", "red")

@@ -54,7 +54,7 @@ def _lines(listed: list[Listed]) -> list[Text]:
             console.duration(facts["seconds"]),
             output.percent(facts["goodput"]),
             output.ago(facts["updated"]),
-            *(output.number(values.get(name)) for name in names),
+            *(console.number(values.get(name)) for name in names),
         ]
         for facts, values in listed
     ]

@@ -98,12 +98,6 @@ def status(name: str) -> Text:
     return cell(name, _STATUS_STYLES.get(name, "red"))
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
 def setting(value: Any) -> Text:
     return cell(value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False), most=60)
 

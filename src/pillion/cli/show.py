@@ -9,7 +9,8 @@ from rich.text import Text
 
 from pillion import console
 from pillion.cli import curves, output
-from pillion.cli.output import cell, number
+from pillion.cli.output import cell
+from pillion.console import number
 from pillion.history import table
 from pillion.history.details import details
 from pillion.history.outline import Outline

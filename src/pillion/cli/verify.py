@@ -59,8 +59,8 @@ def _model(path: str) -> Verification:
 
 
 def _lines(result: Verification) -> Iterator[Text]:
-    result = output.cell(plural(len(result.problems), "problem"), "red") if result.problems else Text("ok", "green")
+    word = output.cell(plural(len(result.problems), "problem"), "red") if result.problems else Text("ok", "green")
     checked = f"  ({plural(result.checkpoints, 'checkpoint')}, {plural(result.journals, 'journal')})"
     counted = result.checkpoints or result.journals
-    yield Text.assemble(output.cell(result.path, "bold"), "  ", result, (checked if counted else "", "dim"))
+    yield Text.assemble(output.cell(result.path, "bold"), "  ", word, (checked if counted else "", "dim"))
     yield from (output.cell(f"  {problem}") for problem in result.problems)

@@ -76,7 +76,7 @@ def _state(outline: Outline) -> Text:
             left = left or (now.batches and (now.epochs - now.epoch) * now.batches - now.batch)
         if now.step > first.step and now.time > first.time:
             rate = (now.step - first.step) / (now.time - first.time)
-            state.append(f"  {output.number(rate)} steps/s", "dim")
+            state.append(f"  {console.number(rate)} steps/s", "dim")
             state.append(f"  {console.duration(left / rate)} left" if left and left > 0 else "", "dim")
     return state
 
@@ -84,7 +84,7 @@ def _state(outline: Outline) -> Text:
 def _line(outline: Outline, patterns: list[str]) -> Text:
     last = outline.last_values()
     names = [name for name in _chosen(outline, patterns) if name in last][: None if patterns else _MOST_IN_A_LINE]
-    return _state(outline) + output.cell("".join(f"  {name} {output.number(last[name][1])}" for name in names))
+    return _state(outline) + output.cell("".join(f"  {name} {console.number(last[name][1])}" for name in names))
 
 
 def _frame(outline: Outline, patterns: list[str], width: int, height: int) -> Text:

@@ -240,16 +240,6 @@ class FrameworkHooks:
         """Those of the tracked optimizers when `of` is None. None when `of` is not this framework's business."""
         return None
 
-    def hold(self, arrays: Sequence[Any], before_write: Callable[[], None]) -> list[Bytes | None]:
-        """For each array that allows it, its bytes in C order, which stay as they are whatever the script does.
-
-        `before_write` is to be called where the script is about to write to them, and holding them would turn costly.
-        """
-        return [None] * len(arrays)
-
-    def let_go(self) -> None:
-        """The save that `hold` was called for is over."""
-
     def skip_update(self, of: Any) -> None:
         """`run.check` is about to return False."""
 
@@ -292,10 +282,6 @@ class Framework(ABC):
         """Of the array's bytes, if they lie in host memory in C order and are quick to find. Otherwise 0."""
         return 0
 
-    def write_count(self, array: Any) -> int | None:
-        """Rises with each write in place. None for an array that does not count them."""
-        return None
-
     @abstractmethod
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """Possibly a view: use it at once and drop it."""
@@ -325,6 +311,10 @@ class Framework(ABC):
         for array, target in zip(arrays, targets, strict=True):
             source = self.to_numpy(array)
             np.copyto(target.view(source.dtype).reshape(source.shape), source)
+
+    def hold(self, arrays: Sequence[Any]) -> list[Bytes] | None:
+        """The arrays' bytes, if nothing that the script does can change them. A save then copies them later."""
+        return None
 
     def channel(self) -> Channel | None:
         """Set once the script has joined other processes."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pillion import globs
+from pillion.console import number
 from pillion.events import Event, Metrics, Scores, Stats
 
 _MONITORS = ("time/", "system/", "grad/", "weight/", "lr/", "update/", "progress/")
@@ -88,12 +89,3 @@ class Digest:
             matches = globs.matches(name, self._globs or ())
             wanted = self._wanted[name] = not name.startswith(_MONITORS) if self._globs is None else matches
         return wanted
-
-
-def number(value: float) -> str:
-    """Four significant digits, and counts in full.
-
-    >>> number(0.123456), number(123456.0), number(1e-7)
-    ('0.1235', '123,456', '1e-07')
-    """
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

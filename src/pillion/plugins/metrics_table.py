@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from pillion import console
+from pillion.console import number
 from pillion.events import Epoch, Event, Metrics, Start
 from pillion.plugins.base import Sink, plugin
-from pillion.plugins.digest import Digest, number
+from pillion.plugins.digest import Digest
 from pillion.plugins.view import RunView
 from pillion.store import lineage
 from pillion.store.folder import RunFolder

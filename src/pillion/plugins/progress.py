@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from pillion import console
+from pillion.console import number
 from pillion.events import End, Epoch, Event, Metrics, Position, Skip
 from pillion.plugins.base import Sink, plugin
-from pillion.plugins.digest import Digest, number
+from pillion.plugins.digest import Digest
 from pillion.plugins.schedule import Every, Schedule
 from pillion.plugins.status_line import StatusLine, is_terminal
 from pillion.plugins.view import RunView

@@ -14,7 +14,7 @@ from pillion.run.attempt import Attempt, Options
 from pillion.run.checkpoints.audit import Auditor
 from pillion.run.cursor import Cursor, Ending
 from pillion.run.hooks import Hooks
-from pillion.run.loop.checks import Measured, PendingUpdate
+from pillion.run.loop.checks import PendingUpdate
 from pillion.run.loop.plugin_view import PluginView
 from pillion.run.ranks import collectives
 from pillion.run.record.metrics import Window
@@ -56,9 +56,6 @@ class Session:
         self.group = tracked.group = options.group
         self.requests = Requests()
         self._notices: deque[str] = deque()
-        self._measured: Measured | None = {}
-        """None for as long as there have been updates, and no plugin has asked one for its norms."""
-        self._wants_norms = False
         self._said: set[str] = set()
         self.attempt = Attempt(options, self.warn_soon)
         self.journal, origin = self.attempt.journal, self.attempt.origin
@@ -138,8 +135,6 @@ class Session:
                 hook(self.view, scores)
 
     def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
-        if self._measured:
-            self._measured.clear()
         update = self._pending(loss, of, grad_norm)
         reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
         if self.group.size > 1 and any(failed for (failed,) in self.group.exchange([bool(reasons)])):
@@ -152,19 +147,16 @@ class Session:
                 self.journal.append(Skip(step=self.stamp, reason="; ".join(reasons)))
         return not reasons
 
-    def _pending(self, loss: Any, of: Any, grad_norm: Any, *, is_final: bool = False) -> PendingUpdate:
+    def _pending(self, loss: Any, of: Any, grad_norm: Any) -> PendingUpdate:
         if self.group.size > 1:
             return collectives.SharedUpdate(self.group, self.tracked, loss, of, grad_norm)
-        return PendingUpdate(self.tracked, loss, of, grad_norm, self._measured, is_final=is_final)
+        return PendingUpdate(self.tracked, loss, of, grad_norm)
 
     def before_update(self, name: str, optimizer: Any) -> None:
         if self.training and not self.retracing:
-            update = self._pending(None, optimizer, None, is_final=True)
+            update = self._pending(None, optimizer, None)
             for hook in self.hooks.on_update:
                 hook(self.view, update, name)
-            if not self._wants_norms:
-                self._wants_norms = update.has_norms
-                self._measured = (self._measured or {}) if update.has_norms else None
 
     def close_window(self) -> None:
         window = self.window

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pillion.frameworks.base import Context, Framework
+from pillion.frameworks.base import Framework
 from pillion.group import Group
 from pillion.state import shares
 from pillion.state.encode import LiveArray, Part
@@ -45,39 +45,34 @@ class Snapshot:
     """Making one is all that a save blocks the loop for."""
 
     def __init__(
-        self,
-        parts: Mapping[str, Part],
-        context: Context,
-        staging: StagingMemory,
-        health: Health,
-        group: Group,
-        *,
-        kept_in: Path | None = None,
+        self, parts: Mapping[str, Part], staging: StagingMemory, health: Health, group: Group, *, alone: bool = False
     ) -> None:
-        """`kept_in` is for one that may be written later, or never: a folder, for where memory is lacking.
-
-        The other ranks are then not waited for now, so this rank has to copy all that it holds.
-        """
-        self._parts, self._health, self._alone = parts, health, kept_in is not None
+        """With `alone`, the other ranks are not waited for now, so this rank has to copy all that it holds."""
+        self._parts, self._health, self._alone = parts, health, alone
         self._abandoned = threading.Event()
         self._share = Share(parts, group)
         self._marks = self._share.marks()
         if not self._alone:
             self._share.leave_to_others(self._marks)
         self._files = self._share.files()
-        self._late = _copy(self._files, context, staging, at_once=self._alone)
-        if kept_in and not self._late:
-            self._late = _spill(self._files, kept_in)
-        self.copied = self._late is not None
-        """False where memory was lacking: the live arrays are then read, and training has to wait for that."""
-        for part in parts.values() if self.copied else ():
-            for array in part.arrays.values():
-                array.value = None  # or a framework that replaces its arrays would hold two generations
+        self._late = _copy(self._files, staging, at_once=alone)
+        self._let_go()
 
     @property
-    def waited(self) -> float:
-        """The seconds for which the loop has since had to wait for late copies."""
-        return self._late.waited if self._late else 0.0
+    def copied(self) -> bool:
+        """False where memory was lacking: the live arrays are then read, and training has to wait for that."""
+        return self._late is not None
+
+    def spill(self, folder: Path) -> None:
+        """In place of the memory that was lacking, copy into a file without a name."""
+        with explained("keep a copy of the state in", folder), tempfile.TemporaryFile(dir=folder) as spill:
+            spill.truncate(shares.lay_out(self._files) + 1)
+            for piece in (piece for file in self._files for piece in file.pieces):
+                spill.seek(piece.start)
+                spill.write(piece.array.framework.bytes_of(piece.value).data)
+            spill.flush()
+            self._late = LateCopies(np.frombuffer(mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
+        self._let_go()
 
     def contents(self, abandoned: threading.Event) -> Contents:
         """Setting the event makes the write fail soon."""
@@ -90,6 +85,11 @@ class Snapshot:
     def close(self) -> None:
         if self._late:
             self._late.drop()
+
+    def _let_go(self) -> None:
+        for part in self._parts.values() if self.copied else ():
+            for array in part.arrays.values():
+                array.value = None  # or a framework that replaces its arrays would hold two generations
 
     def _blocks(self, file: File) -> Iterator[Bytes]:
         yield tensorfile.header((each.key(file.stem), each.spec.dtype, each.spec.shape) for each in file.pieces)
@@ -151,7 +151,7 @@ def _by_framework(pieces: Sequence[Piece]) -> dict[Framework, list[Piece]]:
     return found
 
 
-def _copy(files: Sequence[File], context: Context, staging: StagingMemory, *, at_once: bool) -> LateCopies | None:
+def _copy(files: Sequence[File], staging: StagingMemory, *, at_once: bool) -> LateCopies | None:
     pieces = [piece for file in files for piece in file.pieces]
     if (room := staging.reserve(shares.lay_out(files), _pin(pieces))) is None:
         return None
@@ -163,7 +163,7 @@ def _copy(files: Sequence[File], context: Context, staging: StagingMemory, *, at
             piece.value = None
         else:
             others.append(piece)
-    held = _hold(others, context, staging) if staging.may_copy_late and not at_once else {}
+    held = _hold(others) if staging.may_copy_late and not at_once else {}
     _copy_now([each for each in others if each.spec.nbytes and each.start not in held], memory)
     for start in sorted(held):
         late.add(held[start], start)
@@ -172,23 +172,12 @@ def _copy(files: Sequence[File], context: Context, staging: StagingMemory, *, at
     return late
 
 
-def _spill(files: Sequence[File], folder: Path) -> LateCopies:
-    """A file without a name stands in for the staging memory."""
-    with explained("keep a copy of the state in", folder), tempfile.TemporaryFile(dir=folder) as spill:
-        spill.truncate(shares.lay_out(files) + 1)
-        for piece in (piece for file in files for piece in file.pieces):
-            spill.seek(piece.start)
-            spill.write(piece.array.framework.bytes_of(piece.value).data)
-        spill.flush()
-        return LateCopies(np.frombuffer(mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
-
-
-def _hold(pieces: Sequence[Piece], context: Context, staging: StagingMemory) -> dict[int, Bytes]:
+def _hold(pieces: Sequence[Piece]) -> dict[int, Bytes]:
     """By their places, the bytes that cannot change before they have been copied."""
-    held = {}
+    held: dict[int, Bytes] = {}
     for framework, own in _by_framework([each for each in pieces if each.spec.nbytes >= _SMALL]).items():
-        views = context.hooks_of(framework.name).hold([each.value for each in own], staging.hurry)
-        held.update({each.start: view for each, view in zip(own, views, strict=True) if view is not None})
+        if views := framework.hold([each.value for each in own]):
+            held.update(zip((each.start for each in own), views, strict=True))
     return held
 
 

@@ -1,6 +1,5 @@
 """Reads a small TOML, YAML or JSON file as people type and save it."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -9,16 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4 import UnicodeDammit
 
 from pillion.errors import NotFound, UsageError
 from pillion.store import files, limits
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # What copying from a web page or a chat leaves, and tabs, which YAML forbids in an indent.
 _FENCE = re.compile(r"^```[a-z]*[ \t]*$", re.MULTILINE)
 _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:=,-]) *\xa0[ \xa0]*|\xa0(?=[=:\n])", re.MULTILINE)
@@ -48,12 +42,9 @@ def read(path: Path, most_bytes: int = limits.PLUGIN_FILE_BYTES, most_values: in
 
 
 def _text(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252")  # what Windows calls ANSI
-    text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    # A byte order mark decides. Without one, these are tried in turn: cp1252 is what Windows calls ANSI.
+    text = data and UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup
+    text = re.sub(r"\r+\n?", "\n", text or "").rstrip("\x1a")
     return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " ").expandtabs(2), _FENCE.sub("", text))
 
 

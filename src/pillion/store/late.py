@@ -2,7 +2,6 @@
 
 import bisect
 import threading
-import time
 
 import numpy as np
 
@@ -50,10 +49,7 @@ class LateCopies:
         self._memory = memory
         self._copies: list[_Copy] = []
         self._ends: list[int] = []
-        self.waited = 0.0
-        """The seconds that the loop has spent in `hurry`."""
         self.source_changed = False
-        """Whether a source has changed."""
 
     def add(self, source: Bytes, start: int) -> None:
         for at in range(0, source.size, BLOCK):
@@ -72,13 +68,6 @@ class LateCopies:
                     "jax.device_put of a NumPy array that is refilled. From now on, all arrays are copied at once."
                 )
         return self._memory[start:stop]
-
-    def hurry(self) -> None:
-        """For the loop, which is about to write to the sources. It helps from the far end."""
-        began = time.monotonic()
-        for each in reversed(self._copies):
-            each.make()
-        self.waited += time.monotonic() - began
 
     def drop(self) -> None:
         """The save is over, perhaps unfinished. Let go of the sources, and write to the memory no more."""

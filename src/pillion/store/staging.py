@@ -49,9 +49,6 @@ class StagingMemory:
         self._touched = max(self._touched, size)
         return self._memory, self._late
 
-    def hurry(self) -> None:
-        self._late.hurry()
-
     def release(self) -> None:
         self._settle()
         if self._unpin:

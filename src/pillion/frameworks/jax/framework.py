@@ -14,7 +14,6 @@ from pillion.frameworks.base import (
     MISSING,
     ArraySpec,
     Framework,
-    FrameworkHooks,
     Path,
     Pending,
     SavedArray,
@@ -24,7 +23,6 @@ from pillion.frameworks.base import (
 )
 from pillion.frameworks.jax import arrays, internals
 from pillion.frameworks.jax.distributed import ClientChannel
-from pillion.frameworks.jax.hooks import JaxHooks
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
 from pillion.store.dtypes import Bytes
@@ -69,6 +67,12 @@ class Jax(Framework):
             array.copy_to_host_async()
         super().copy_out(arrays, targets)
 
+    def hold(self, arrays: Sequence[Any]) -> list[Bytes] | None:
+        """From a device this is a copy. On the CPU it is a view, and JAX does not donate a buffer that has one."""
+        for array in arrays:
+            array.copy_to_host_async()
+        return list(map(self.bytes_of, arrays))
+
     def number(self, array: Any) -> float | Pending:
         return float(array.item()) if array.is_ready() else _PendingScalar(array)
 
@@ -93,9 +97,6 @@ class Jax(Framework):
     def setting(self, path: Path, array: Any) -> float | None:
         """What `optax.inject_hyperparams` keeps in the optimizer's state."""
         return float(array) if path[-2:-1] == ("hyperparams",) and array.ndim == 0 else None
-
-    def hooks(self) -> FrameworkHooks:
-        return JaxHooks()
 
     def devices(self) -> dict[str, Any]:
         # Asking for devices would start the backend, and `jax.distributed.initialize` has to come before that.

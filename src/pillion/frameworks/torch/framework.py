@@ -20,7 +20,7 @@ from pillion.frameworks.base import (
     Slot,
     spread,
 )
-from pillion.frameworks.torch import cuda, distributed, internals, norms, tensors
+from pillion.frameworks.torch import cuda, distributed, norms, tensors
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
@@ -60,9 +60,6 @@ class Torch(Framework):
         return tensors.identity(array)
 
     address = staticmethod(tensors.address)
-
-    def write_count(self, array: Any) -> int | None:
-        return internals.write_count(array)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return tensors.to_numpy(array)

@@ -3,8 +3,7 @@
 import contextlib
 import signal
 import types
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import distributed, gradients, holding, internals, loader, modules
-from pillion.store.dtypes import Bytes
+from pillion.frameworks.torch import distributed, gradients, internals, loader, modules
 
 
 class TorchHooks(FrameworkHooks):
@@ -27,8 +25,6 @@ class TorchHooks(FrameworkHooks):
         self._loaders = loader.Loaders()
         self._sigchld: Any = None
         self._skipped: list[Optimizer] = []
-        self._before_write: Callable[[], None] | None = None
-        self._held: list[weakref.ref[torch.Tensor]] = []
 
     def watch(self, objects: Mapping[Path, Any]) -> None:
         self._unhook()
@@ -87,17 +83,6 @@ class TorchHooks(FrameworkHooks):
             if each.requires_grad
         ]
 
-    def hold(self, arrays: Sequence[Any], before_write: Callable[[], None]) -> list[Bytes | None]:
-        self._before_write, moments = before_write, holding.moments(self.optimizers.values())
-        views = [holding.hold(each) if id(each) in moments else None for each in arrays]
-        self._held += [weakref.ref(each) for each, view in zip(arrays, views, strict=True) if view is not None]
-        return views
-
-    def let_go(self) -> None:
-        while self._held:
-            if (tensor := self._held.pop()()) is not None:
-                holding.let_go(tensor)
-
     def skip_update(self, of: Any) -> None:
         if self._scalers:
             judged = (self._parameters_of(of) or {}).keys()
@@ -129,9 +114,6 @@ class TorchHooks(FrameworkHooks):
             self._sigchld = None
 
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if before_write := self._before_write:
-            self._before_write = None
-            before_write()
         if self.before_update:
             self.before_update(self._name_of(optimizer), optimizer)
 

@@ -40,35 +40,6 @@ def viewed(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, "_base", None)
 
 
-def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A copy that shares the tensor's memory until either is written to. With None, copy it the usual way.
-
-    It is None too if anything else has a view of the tensor, since NumPy and DLPack write without asking torch.
-    """
-    try:
-        return torch._lazy_clone(tensor) if _users(tensor) == _users_when_alone() else None
-    except (AttributeError, RuntimeError):  # shared and mapped memory do not allow it
-        return None
-
-
-def _users(tensor: Any) -> tuple[int, int]:
-    storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
-
-
-@functools.cache
-def _users_when_alone() -> tuple[int, int] | None:
-    """Found by trial, since a release may count otherwise. None if a view does not show in the counts."""
-    tensor = torch.zeros(1, dtype=torch.uint8, device="cpu")
-    alone = _users(tensor)
-    for view_of in (torch.Tensor.numpy, torch.Tensor.detach, torch.Tensor.__dlpack__):
-        view = view_of(tensor)
-        if _users(tensor) == alone:
-            return None
-        del view
-    return alone
-
-
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices and values. The public methods insist on coalescing, which changes the order of later sums."""
     if tensor.is_coalesced():

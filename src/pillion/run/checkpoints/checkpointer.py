@@ -102,9 +102,9 @@ class Checkpointer:
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
         with files.without_collection():
-            taken = snapshot.Snapshot(
-                parts(), self._context, self._staging, self.health, self._group, kept_in=self._root if alone else None
-            )
+            taken = snapshot.Snapshot(parts(), self._staging, self.health, self._group, alone=alone)
+        if alone and not taken.copied:
+            taken.spill(self._root)
         self.clock = SaveClock(time.monotonic(), max(time.monotonic() - began, self.clock.cost))
         return PendingSave(header, taken, self._journal.mark(), began, time.monotonic() - began)
 
@@ -124,8 +124,6 @@ class Checkpointer:
         if self._writer:
             self._writer.join()
             self._writer = None
-        for hooks in self._context.framework_hooks():
-            hooks.let_go()
         return self._outcome
 
     def checkpoints(self) -> list[SavedCheckpoint]:
@@ -169,7 +167,7 @@ class Checkpointer:
         staged.snapshot.close()
         # The writer competes with training for the processor and the disk; count a tenth of its time.
         waited = (time.monotonic() - began) * (0.1 if staged.snapshot.copied else 1)
-        self.clock = SaveClock(self.clock.at, staged.blocked + staged.snapshot.waited + waited)
+        self.clock = SaveClock(self.clock.at, staged.blocked + waited)
         if not self._abandoned.is_set():
             self._on_done(staged, self._outcome)
 
@@ -187,7 +185,7 @@ class Checkpointer:
     def _record(self, staged: PendingSave, saved: SavedCheckpoint) -> None:
         self._known[saved.name] = saved
         size = sum(file["size"] for file in saved.outline["files"].values())
-        blocked = staged.blocked + staged.snapshot.waited
+        blocked = staged.blocked
         times = {"blocked": round(blocked, 4), "seconds": round(time.monotonic() - staged.began, 4)}
         self._journal.append(Saved(step=saved.step, checkpoint=saved.name, kind=saved.kind, size=size, **times))
         self.tidy()

@@ -1,8 +1,6 @@
 """What `run.check` hands to the plugins."""
 
 import math
-import weakref
-from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -10,38 +8,22 @@ import numpy as np
 
 from pillion.errors import UsageError
 from pillion.frameworks import registry
-from pillion.frameworks.base import Framework, Gradient, careful_norm, dotted
+from pillion.frameworks.base import Gradient, careful_norm, dotted
 from pillion.run.record.metrics import to_number
 from pillion.state.encode import encode
 from pillion.state.tracked import Tracked
 
-Measured = dict[tuple[str, float], tuple[weakref.ref[Any], Any, float]]
-"""What `run.check` leaves for the update after it: by name and order, a gradient, its revision and its norm."""
-
 
 class PendingUpdate:
-    """A check fills `measured`, if given. The update, which `is_final`, takes from it the norms that still hold."""
+    """The loss and the gradients that an update is about to use. Each figure is computed when it is first asked for."""
 
-    def __init__(
-        self,
-        tracked: Tracked,
-        loss: Any,
-        of: Any,
-        grad_norm: Any,
-        measured: Measured | None = None,
-        is_final: bool = False,
-    ) -> None:
+    def __init__(self, tracked: Tracked, loss: Any, of: Any, grad_norm: Any) -> None:
         self._tracked, self._loss, self._of, self._grad_norm = tracked, loss, of, grad_norm
-        self._measured, self._is_final = measured, is_final
         self._norms: dict[float, dict[str, float]] = {}
 
     @cached_property
     def loss(self) -> float | None:
         return None if self._loss is None else float(to_number(self._loss, "The loss given to run.check"))
-
-    @property
-    def has_norms(self) -> bool:
-        return bool(self._norms)
 
     @property
     def subject(self) -> str:
@@ -65,20 +47,11 @@ class PendingUpdate:
 
     def norms(self, order: float = 2) -> dict[str, float]:
         if order not in self._norms:
-            found: dict[str, float] = {}
-            unknown, measured = defaultdict(list), self._measured
-            for gradient in self._gradients:
-                if framework := registry.of_array(gradient.array):
-                    norm = _recall(measured, framework, gradient, order) if measured else None
-                    found[gradient.name] = math.nan if norm is None else norm
-                    if norm is None:
-                        unknown[framework].append(gradient)
-            for framework, gradients in unknown.items():
-                norms = framework.norms([each.array for each in gradients], order).tolist()
-                for gradient, norm in zip(gradients, norms, strict=True):
-                    found[gradient.name] = true = norm / gradient.scale if gradient.scale else math.nan
-                    if measured is not None and not self._is_final and (revision := _revision(framework, gradient)):
-                        measured[gradient.name, order] = weakref.ref(gradient.array), revision, true
+            found = dict.fromkeys((each.name for each in self._gradients if registry.of_array(each.array)), math.nan)
+            for framework in registry.active():
+                if own := [each for each in self._gradients if registry.of_array(each.array) is framework]:
+                    norms = zip(own, framework.norms([each.array for each in own], order).tolist(), strict=True)
+                    found.update((each.name, norm / each.scale) for each, norm in norms if each.scale)
             self._norms[order] = found
         return self._norms[order]
 
@@ -94,16 +67,3 @@ class PendingUpdate:
             raise UsageError("run.check(of=...) takes an optimizer, a module or a tree of gradients, and got no array.")
         scale = self._tracked.loss_scale() or 1.0
         return [Gradient(dotted(array.path[1:] or array.path), array.value, scale) for array in arrays]
-
-
-def _recall(measured: Measured, framework: Framework, gradient: Gradient, order: float) -> float | None:
-    if known := measured.pop((gradient.name, order), None):
-        array, revision, norm = known
-        return norm if array() is gradient.array and revision == _revision(framework, gradient) else None
-    return None
-
-
-def _revision(framework: Framework, gradient: Gradient) -> tuple[int, float] | None:
-    """Changes when the gradient is clipped, unscaled or added to. None for an array that does not count its writes."""
-    writes = framework.write_count(gradient.array)
-    return None if writes is None else (writes, gradient.scale)

@@ -78,4 +78,4 @@ def _is_own(file: str) -> bool:
 @functools.cache
 def _installed() -> tuple[str, ...]:
     places = [sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), *site.getsitepackages()]
-    return tuple(os.path.join(place, "") for place in (*places, Path(__file__).parents[2]))
+    return tuple(os.path.join(place, "") for place in (*places, str(Path(__file__).parents[2])))
