@@ -71,7 +71,9 @@ def receipt(rank, ranks, arrays):
     }
     structure = {"is": "dict", "value": {key: {"is": "array", "value": key} for key in records}}
     parts = {"model": {"structure": structure, "arrays": records}}
-    return json.dumps({"files": {file: {"size": 1 << 30, "checksum": "0"}}, "parts": parts, "nonfinite": []})
+    return json.dumps(
+        {"files": {file: {"size": 1 << 30, "checksum": "0"}}, "parts": parts, "nonfinite": [], "features": []}
+    )
 
 
 def simulate(ranks, folder, arrays=1000):

@@ -14,7 +14,7 @@ from measuring import timed
 
 import pillion
 from pillion.run.checkpoints.edits import EditWatch
-from pillion.run.checkpoints.saver import Saver
+from pillion.run.checkpoints.run_state import RunState
 from pillion.state import snapshot
 from pillion.state.shares import Share
 from pillion.state.tracked import Tracked
@@ -52,7 +52,7 @@ def drop_from_cache(folder):
 
 
 STAGES = {
-    "walking the state": (Saver, "_parts"),
+    "walking the state": (RunState, "encode"),
     "finding ties": (Share, "__init__"),
     "copying": (snapshot, "_copy"),
     "writing and syncing, on threads": (commit, "_write_files"),

@@ -1,13 +1,13 @@
 """The only place where tests reach into a live run. A change to the core changes this file, and no test."""
 
 
-def _session(run):
-    return run._keeper.last().session
+def loop(run):
+    return run._attempt.loop
 
 
 def view(run):
     """What a plugin would be given."""
-    return _session(run).view
+    return run._attempt.view
 
 
 def wait_for_saves(run):
@@ -16,21 +16,26 @@ def wait_for_saves(run):
 
 
 def flush_journal(run):
-    _session(run).journal.flush()
+    view(run).internals.journal.flush()
 
 
 def has_ended(run):
-    return _session(run).closed
+    return run._attempt.status != "running"
 
 
 def has_warning_waiting(run):
     """Whether a thread has left one for the next boundary."""
-    return bool(_session(run)._notices)
+    return bool(run._attempt._notices._waiting)
 
 
 def signal_received(run):
-    return run._keeper.last().signals.received
+    return run._attempt.signals.received
 
 
 def staging_memory(run):
-    return run._keeper.last().phases.saver.checkpointer._staging._memory
+    return run._attempt.saver._staging._memory
+
+
+def interrupt(run):
+    """Ends the attempt as an interrupted notebook cell does, and leaves the run open."""
+    run._attempt.close(KeyboardInterrupt())

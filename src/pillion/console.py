@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -17,6 +18,12 @@ def say(message: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(f"pillion: {printable(message)}\n")
         sys.stderr.flush()
+
+
+def notebook() -> Any:
+    """The IPython shell that runs the script, or None."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
 
 
 def duration(seconds: float) -> str:

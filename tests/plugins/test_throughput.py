@@ -29,7 +29,7 @@ def clock(monkeypatch):
 
     clock = Clock()
     monkeypatch.setattr(throughput, "perf_counter", clock)
-    monkeypatch.setattr("pillion.run.loop.iterators.time.perf_counter", clock)
+    monkeypatch.setattr("pillion.run.loop.loop.time.perf_counter", clock)
     return clock
 
 

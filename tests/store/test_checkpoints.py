@@ -264,7 +264,7 @@ def test_weights_that_turned_non_finite_displace_nothing_and_are_not_resumed_fro
 def test_the_save_timer_counts_from_the_last_save_of_any_kind(path, monkeypatch):
     clock = [0.0]
     fake = type("Time", (), {"monotonic": lambda: clock[0], "time": lambda: clock[0], "sleep": lambda _: None})
-    monkeypatch.setattr("pillion.run.checkpoints.checkpointer.time", fake)
+    monkeypatch.setattr("pillion.run.checkpoints.saver.time", fake)
     monkeypatch.setattr("pillion.plugins.checkpoint.time", fake)
 
     def tick(run, s):

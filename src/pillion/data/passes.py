@@ -1,39 +1,34 @@
 """One pass over the data. Picks the cheapest exact way to come back to a position in it."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
-from pillion import console
-from pillion.data.feeds.base import Feed
-from pillion.data.feeds.indexed import IndexedFeed, is_indexable
+from pillion.data.feeds import FEEDS
+from pillion.data.feeds.base import Feed, Source
+from pillion.data.feeds.indexed import is_indexable
 from pillion.data.feeds.replay import ReplayFeed
-from pillion.data.feeds.seek import SeekFeed
+from pillion.data.feeds.seek import samplers_of
 from pillion.data.inspect import survey
-from pillion.data.inspect.continuity import Outline
+from pillion.data.inspect.continuity import OUTLINE, Outline
 from pillion.data.inspect.hidden import DataState
-from pillion.errors import UsageError
+from pillion.errors import StorageError, UsageError
 from pillion.frameworks import generators
 from pillion.frameworks.fields import digest
 from pillion.frameworks.generators import Slots, States
-from pillion.frameworks.reach import package_of
+from pillion.store import manifest
+from pillion.store.forms import require
 
 _END = object()
+_OF_FORMAT_1 = ("index", "seek", "replay")
 
 
-class Host(Protocol):
-    """What a pass needs from its run."""
+class Notices(Protocol):
+    """How a pass speaks to the user."""
 
-    tracked: Any
-    cursor: Any
-    auditor: Any
-    carried: DataState
-    resumed: bool
+    def warn_once(self, message: str) -> None: ...
 
-    def warn(self, message: str) -> None: ...
-
-    def tell_once(self, message: str, tell: Callable[[str], None]) -> None: ...
+    def say_once(self, message: str) -> None: ...
 
 
 def require_iterable(data: Any) -> None:
@@ -43,28 +38,42 @@ def require_iterable(data: Any) -> None:
 
 
 def set_epoch(data: Any, epoch: int) -> None:
-    for sampler in _samplers_of(data):
+    for sampler in samplers_of(data):
         if callable(getattr(sampler, "set_epoch", None)):
             sampler.set_epoch(epoch)
 
 
-def _samplers_of(data: Any) -> list[Any]:
-    batch_sampler = getattr(data, "batch_sampler", None)
-    found = (batch_sampler, getattr(data, "sampler", None), getattr(batch_sampler, "sampler", None))
-    return list({id(each): each for each in found if each is not None}.values())
-
-
-def _report(host: Host, reason: str) -> None:
-    host.auditor.data_differs = True
-    host.warn(f"The resume is not exact: {reason}")
+def check_feed(position: dict[str, Any], *path: str) -> None:
+    """For a saved position that has `Pass.FORM`."""
+    if (feed := next((each for each in FEEDS if each.method == position["method"]), None)) is None:
+        raise StorageError(
+            f"The run's position in its data was saved by the method {position['method'][:60]!r}, which this pillion "
+            "lacks. Upgrade it. Nothing was moved."
+        )
+    require(position["feed"], feed.form, *path, "feed")
 
 
 class Pass:
-    def __init__(self, data: Any, host: Host) -> None:
-        self._host, self._continuity = host, host.carried.continuity
-        self._continuity.report = functools.partial(_report, host)
-        self._key = len(host.cursor.phases), host.cursor.passes
-        self._survey = found = survey.Survey(data, host.tracked)
+    """Owns the feed of one pass, and saves and restores the data's hidden state around it.
+
+    `place` is the phase and the number of the pass within its epoch.
+    """
+
+    FORM: ClassVar[dict[str, Any]] = {
+        "method": str,
+        "outline": OUTLINE,
+        "opening": {str: object},
+        "current": {str: object},
+        "feed": dict,
+    }
+
+    def __init__(
+        self, data: Any, place: tuple[int, int], state: DataState, tracked: survey.Tracked, notices: Notices, *,
+        resumed: bool,
+    ) -> None:  # fmt: skip
+        self._key, self._state, self._notices, self._resumed = place, state, notices, resumed
+        self._continuity = state.continuity
+        self._survey = found = survey.Survey(data, tracked)
         self._items: Iterator[Any] | None = None
         self._opening: States = {}
         self._arrived: States | None = None
@@ -72,11 +81,12 @@ class Pass:
         hidden = found.hidden()
         self.length, self._outline = self._measure(data, {path: each.slot for path, each in hidden.items()})
         label = f"{type(data).__name__}[{self._outline.size}]"
-        self._slots, self._built = host.carried.meet(hidden, label, self._key[0])
-        self._feed = self._choose_feed(data)
-        self.method = self._feed.method
+        self._slots, self._built = state.meet(hidden, label, self._key[0])
+        self._feed = self._choose_feed(data, tracked)
+        self.method, self.skips_for_free = self._feed.method, self._feed.skips_for_free
+        self.features = [] if self.method in _OF_FORMAT_1 else [manifest.FEED + self.method]
         if found.caveat:
-            host.tell_once(f"A resume cannot be exact: {found.caveat}.", host.warn)
+            notices.warn_once(f"A resume cannot be exact: {found.caveat}.")
 
     @property
     def started(self) -> bool:
@@ -140,21 +150,17 @@ class Pass:
         self._outline.workers_matter |= self._workers_have_drawn()
         self._items, self._outline.is_open = None, False
 
-    def _choose_feed(self, data: Any) -> Feed:
+    def _choose_feed(self, data: Any, tracked: survey.Tracked) -> Feed:
         found = self._survey
-        loader = driver if (driver := found.drivers.get("")) and driver.is_direct else None
-        owned = {path: self._slots[path] for path in found.generators}
-        watched = generators.global_slots(devices=True) | generators.slots_of(self._host.tracked.generators())
-        if loader and loader.sampler is not None:
-            if all(package_of(each) in ("torch", "torchdata") for each in _samplers_of(data)):
-                watched = {"torch": watched["torch"]}  # the others are slow to read, and these do not draw from them
-                owned = {path: slot for path, slot in owned.items() if not path.startswith(".dataset.")}
-            return SeekFeed(loader, watched | owned, self._fields())
-        if is_indexable(data):
-            return IndexedFeed(data)
-        # The state of a wrapper around a loader knows nothing of that loader's workers.
-        has_workers = any(each.num_workers for each in found.loaders.values())
-        return ReplayFeed(data, watched | owned, loader, trust_state=loader is not None or not has_workers)
+        source = Source(
+            data,
+            loader=driver if (driver := found.drivers.get("")) and driver.is_direct else None,
+            has_workers=any(each.num_workers for each in found.loaders.values()),
+            shared=generators.global_slots(devices=True) | generators.slots_of(tracked.generators()),
+            owned={path: self._slots[path] for path in found.generators},
+            fields=self._fields(),
+        )
+        return next(feed for kind in FEEDS if (feed := kind.of(source)))
 
     def _measure(self, data: Any, slots: Slots) -> tuple[int | None, Outline]:
         """A sampler may count its batches by drawing them, which the plain loop would not have made it do."""
@@ -178,7 +184,7 @@ class Pass:
             continuity.doubt(doubt)
         if before is None:
             return None, None
-        steady = self._host.carried.is_old(found.source, self._key[0]) if before.steady is None else before.steady
+        steady = self._state.is_old(found.source, self._key[0]) if before.steady is None else before.steady
         change = outline.change_from(before) if steady and not found.is_tracked(found.source) else None
         other_workers = outline.change_of_workers(before) if before.workers_matter else None
         return change or other_workers or continuity.first_doubt(), before
@@ -201,9 +207,8 @@ class Pass:
             yield item.pop()
 
     def _after_first_item(self) -> None:
-        if isinstance(self._feed, ReplayFeed) and not self._host.resumed and not self._feed.keeps_state:
-            message = "this data cannot seek, so a resume will replay the current pass up to its position"
-            self._host.tell_once(message, console.say)
+        if isinstance(self._feed, ReplayFeed) and not self._resumed and not self._feed.keeps_state:
+            self._notices.say_once("this data cannot seek, so a resume will replay the current pass up to its position")
         if self.method == "seek" and not self._outline.workers and self._survey.has_new_generator():
             self._continuity.doubt(survey.LATE_GENERATOR)
 

@@ -94,9 +94,6 @@ class SavedObject:
 class Context(Protocol):
     """What adapters see of the run whose state is saved or restored."""
 
-    in_set_up: bool
-    """Whether the script may still be building its objects: the restore comes from `track`."""
-
     def hooks_of(self, framework: str) -> Any: ...
 
 
@@ -105,6 +102,10 @@ class Planner(Protocol):
 
     @property
     def context(self) -> Context: ...
+
+    @property
+    def in_set_up(self) -> bool:
+        """Whether the script may still be building its objects: the restore comes from `track`."""
 
     @property
     def lenient(self) -> bool:
@@ -217,7 +218,7 @@ class Gradient(NamedTuple):
 
 
 class FrameworkHooks:
-    """A framework's share of one run: hooks on the tracked objects, and whatever must be undone at the end."""
+    """What a framework attaches to one run's tracked objects, such as hooks on optimizers, and takes off at the end."""
 
     before_update: Callable[[str, Any], None] | None = None
     """To be called with a tracked optimizer's name and the optimizer, just before it steps."""

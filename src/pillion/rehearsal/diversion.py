@@ -9,7 +9,7 @@ from pillion.plugins.base import Plugin, Sink
 from pillion.rehearsal.drill_probe import DrillProbe
 from pillion.rehearsal.plan import Plan
 from pillion.rehearsal.replay_probe import ReplayProbe
-from pillion.run.attempt import Options
+from pillion.run.options import Options
 from pillion.store.folder import RunFolder
 
 _PROBES = {"drill": DrillProbe, "replay": ReplayProbe}

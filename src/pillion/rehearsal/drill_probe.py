@@ -9,8 +9,8 @@ from pillion.rehearsal import variables
 from pillion.rehearsal.places import Place
 from pillion.rehearsal.plan import Plan
 from pillion.rehearsal.probe import Probe, script_error
-from pillion.run.attempt import Options
 from pillion.run.checkpoints.audit import is_measured
+from pillion.run.options import Options
 from pillion.state import digests
 from pillion.store.info import CheckpointInfo
 from pillion.store.retention import Retention
@@ -45,7 +45,7 @@ class DrillProbe(Probe):
         elif self._steps:
             done = run.step >= self._steps
         else:
-            done = run.step >= _STEPS and self.session.group.broadcast("drill", not self._epochs_are_near(run))
+            done = run.step >= _STEPS and self.inside.group.broadcast("drill", not self._epochs_are_near(run))
         if done:
             self.halt(run)
 
@@ -62,11 +62,11 @@ class DrillProbe(Probe):
             )
 
     def _place(self) -> Place:
-        cursor = self.session.cursor
+        cursor = self.inside.state.cursor
         return Place(len(cursor.phases), cursor.step, cursor.epoch, cursor.batch, cursor.passes, cursor.in_pass)
 
     def _report(self, place: Place) -> None:
-        tracked = self.session.tracked
+        tracked = self.inside.tracked
         things = {name: each for name, each in tracked.things.items() if not _is_clock(name, each)}
         parts = tracked.encode(things)
         plain = {name: each for name, each in things.items() if type(each) in (bool, int, float)}
@@ -76,12 +76,12 @@ class DrillProbe(Probe):
             digests={path: each for name, part in parts.items() for path, each in digests.by_path(name, part).items()},
             values={path: repr(each) for path, each in (tracked.settings() | plain).items()},
             variables=variables.of_script(leave_out=[*things.values(), *objects]),
-            batches=self.session.steps_in_pass,
+            batches=self.inside.state.steps_in_pass,
         )
 
     def _epochs_are_near(self, run: RunView) -> bool:
         """Whether going on is likely to show the code between two epochs, and soon."""
-        length, loop = self.session.steps_in_pass, self.session.cursor.phases[-1].budget.loop
+        length, loop = self.inside.state.steps_in_pass, self.inside.state.cursor.budget.loop
         if loop == "steps" or (run.epoch >= _EPOCHS and run.batch):
             return False
         if length is None and loop == "batches" and not run.epoch:

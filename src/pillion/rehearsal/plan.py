@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pillion.errors import UsageError
-from pillion.rehearsal import VARIABLE
+from pillion.run.options import REHEARSAL
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class Plan:
     @classmethod
     def from_environment(cls) -> Self:
         try:
-            return cls(**json.loads(os.environ[VARIABLE]))
+            return cls(**json.loads(os.environ[REHEARSAL]))
         except (ValueError, TypeError):
             raise UsageError(
-                f"{VARIABLE} is set, and not by this pillion's `drill` or `replay`. Unset it, or use the `pillion` "
+                f"{REHEARSAL} is set, and not by this pillion's `drill` or `replay`. Unset it, or use the `pillion` "
                 "command of the environment that the script runs in."
             ) from None
 
     def environment(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+        return {REHEARSAL: json.dumps(dataclasses.asdict(self))}
 
     def run(self, number: int) -> Path:
         """The folder of the script's first, second, ... run."""

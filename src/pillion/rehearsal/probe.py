@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from pillion.plugins.base import Plugin
 from pillion.plugins.view import RunView
 from pillion.rehearsal.plan import Plan
-from pillion.run.attempt import Options
-from pillion.run.session import Session
+from pillion.run.loop.plugin_view import PluginView
+from pillion.run.options import Options
 
 _PATIENCE = 60.0
 """Seconds that a halted script waits for the command's SIGKILL, which cannot reach a rank on another host."""
@@ -23,14 +23,15 @@ class Probe(Plugin):
     """Of several runs in one script, the first whose loop begins is the one that is watched."""
 
     order: ClassVar[int] = 1000  # last, to see what the others have done
-    session: Session
 
     def __init__(self, plan: Plan, real: Options) -> None:
         self._plan, self._real = plan, real
         self.watching = False
 
     def on_start(self, run: RunView) -> None:
-        self._plan.report(self.session.group.rank).touch()
+        assert isinstance(run, PluginView)
+        self.inside = run.internals
+        self._plan.report(self.inside.group.rank).touch()
 
     def on_loop(self, run: RunView) -> None:
         if not self.watching and Plan.from_environment().job:
@@ -39,17 +40,17 @@ class Probe(Plugin):
             self.tell(folder=str(run.path), real_folder=str(self._real.folder.path), resume=self._real.resume)
 
     def tell(self, **facts: Any) -> None:
-        with self._plan.report(self.session.group.rank).open("a") as file:
+        with self._plan.report(self.inside.group.rank).open("a") as file:
             file.write(json.dumps(facts) + "\n")
 
     def halt(self, run: RunView) -> None:
         """Never returns. No exception would do: `finally` blocks and the rest of a shell script must not run."""
         run.checkpoints()
-        self.session.journal.flush()
+        self.inside.journal.flush()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        self._plan.halted(self.session.group.rank, self.session.group.size).touch()
+        self._plan.halted(self.inside.group.rank, self.inside.group.size).touch()
         try:
             time.sleep(_PATIENCE)
         finally:

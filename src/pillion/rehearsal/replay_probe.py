@@ -13,8 +13,8 @@ from pillion.frameworks import registry
 from pillion.plugins.view import Check, RunView
 from pillion.rehearsal.plan import Plan
 from pillion.rehearsal.probe import Probe, script_error
-from pillion.run.attempt import Options
 from pillion.run.loop.checks import PendingUpdate
+from pillion.run.options import Options
 from pillion.state.values import encode_values
 
 BATCH, GRADIENTS = "batch", "gradients/"
@@ -46,7 +46,7 @@ class ReplayProbe(Probe):
         found = {name: each for name, each in run.tracked.items() if capture.has_submodules(each)}
         models = {f"{name}." if len(found) > 1 else "": each for name, each in found.items()}
         self._facts = {"ruined_before": run.nonfinite(), "compiled": any(map(capture.is_compiled, models.values()))}
-        folder = folder_of(self._output, self.session.group.rank)
+        folder = folder_of(self._output, self.inside.group.rank)
         self._recorder = self._block.enter_context(capture.recording(folder, ("*",), (), models, {"step": self._step}))
         for item in self._items:
             self._keep(BATCH, item)
@@ -99,7 +99,7 @@ class ReplayProbe(Probe):
         if not (recorder := self._recorder):
             return
         if not self._kept:
-            self._keep_gradients(PendingUpdate(self.session.tracked, None, None, None).gradients())
+            self._keep_gradients(PendingUpdate(self.inside.tracked, None, None, None).gradients())
         self._block.close()
         self._recorder, self._captured = None, True
         with contextlib.suppress(PillionError):  # a step that failed may have donated the weights

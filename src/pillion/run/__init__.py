@@ -1,1 +1,1 @@
-"""`Run`, and the small objects that it is a front for."""
+"""`Run`, and what it is a front for. `docs/architecture.md` says who owns what."""

@@ -1,10 +1,17 @@
 """Where a run stands: counters, phases and budgets. Pure, so that it is tested without a model or a disk."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Self
+from numbers import Integral
+from typing import Any, ClassVar, Literal, Self
+
+from pillion.store.forms import Either
 
 Ending = Literal["finish", "stop"]
+
+_LIMIT = Either(None, Integral)
+_BUDGET = {"loop": Either("steps", "epochs", "batches"), "steps": _LIMIT, "epochs": _LIMIT}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +28,10 @@ class Budget:
     def exceeds(self, other: "Budget") -> bool:
         return any(_limit(mine) > _limit(theirs) for mine, theirs in self._pairs(other))
 
-    def follows(self, earlier: "Budget") -> bool:
-        """Whether it can be a later phase: above the earlier loop in each unit that both of them limit."""
-        return all(mine > theirs for mine, theirs in self._pairs(earlier) if mine is not None and theirs is not None)
+    def follows(self, earlier: Iterable["Budget"]) -> bool:
+        """Whether it can be a later phase: above each earlier loop, in each unit that both of them limit."""
+        pairs = (pair for each in earlier for pair in self._pairs(each))
+        return all(mine > theirs for mine, theirs in pairs if mine is not None and theirs is not None)
 
     def _pairs(self, other: "Budget") -> tuple[tuple[int | None, int | None], ...]:
         return (self.steps, other.steps), (self.epochs, other.epochs)
@@ -43,6 +51,8 @@ def _limit(count: int | None) -> float:
 
 @dataclass(slots=True)
 class Phase:
+    """One of the outermost loops that a run has been through."""
+
     budget: Budget
     checkpoint: str | None = None
     """The name of its last checkpoint, once another phase follows."""
@@ -50,6 +60,15 @@ class Phase:
 
 @dataclass(slots=True)
 class Cursor:
+    """The counters of a run, as a checkpoint holds them. `step` and `epoch` count what has been completed."""
+
+    FORM: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(("step", "epoch", "batch", "passes"), int),
+        **dict.fromkeys(("in_epoch", "in_pass"), bool),
+        "ending": Either(None, "finish", "stop"),
+        "phases": [{"budget": _BUDGET, "checkpoint": Either(None, str)}],
+    }
+
     step: int = 0
     epoch: int = 0
     batch: int = 0
@@ -60,6 +79,11 @@ class Cursor:
     ending: Ending | None = None
     """Set when the loop is to end before its budget. A plugin's stop also cancels later phases."""
     phases: list[Phase] = field(default_factory=list)
+
+    @property
+    def budget(self) -> Budget:
+        """That of the last phase."""
+        return self.phases[-1].budget
 
     def is_spent(self, budget: Budget) -> bool:
         """An epoch that has begun still gets its tail."""
@@ -104,7 +128,8 @@ class Cursor:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> Self:
+    def load(self, saved: dict[str, Any]) -> Self:
         phases = [Phase(Budget(**phase["budget"]), phase["checkpoint"]) for phase in saved["phases"]]
-        return cls(**{**saved, "phases": phases})
+        for name, value in {**saved, "phases": phases}.items():
+            setattr(self, name, value)
+        return self

@@ -14,7 +14,7 @@ from pillion.store.retention import Retention
 
 
 class Hooks:
-    """For each hook, the methods that override it: a plugin costs nothing where it has nothing to do."""
+    """The run's plugins. For each hook it lists the methods that override it, so an unused hook costs nothing."""
 
     def __init__(self, plugins: Sequence[Plugin]) -> None:
         self.plugins = plugins
@@ -29,7 +29,6 @@ class Hooks:
         self.on_step = self._overriding("on_step")
         self.on_boundary = self._overriding("on_boundary")
         self.on_diverge = self._overriding("on_diverge")
-        self.on_saved = [_showing(hook) for hook in self._overriding("on_saved")]
 
     def retention(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
         return retention_of(self.plugins, checkpoints)
@@ -37,6 +36,10 @@ class Hooks:
     def labels(self, run: RunView, kind: str) -> dict[str, Any]:
         hooks = self._overriding("checkpoint_labels")
         return {key: value for hook in hooks for key, value in hook(run, kind).items()}
+
+    def saved(self, run: RunView, checkpoint: SavedCheckpoint) -> None:
+        for hook in self._overriding("on_saved"):
+            hook(run, CheckpointInfo(checkpoint))
 
     def on_rollback(self, run: RunView, states: dict[str, Any]) -> None:
         for name, each in self._named().items():
@@ -69,7 +72,3 @@ class Hooks:
     def _overriding(self, hook: str) -> list[Callable[..., Any]]:
         plugins = sorted(self.plugins, key=lambda each: each.order)
         return [getattr(each, hook) for each in plugins if getattr(type(each), hook) is not getattr(Plugin, hook)]
-
-
-def _showing(hook: Callable[[RunView, CheckpointInfo], None]) -> Callable[[RunView, SavedCheckpoint], None]:
-    return lambda run, saved: hook(run, CheckpointInfo(saved))

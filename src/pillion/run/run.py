@@ -1,25 +1,34 @@
 """`Run`: the front that a script talks to."""
 
 import contextlib
+import dataclasses
+import importlib
 import operator
 import os
 import sys
 import types
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from pillion import globs
 from pillion.data import passes
 from pillion.errors import UsageError
+from pillion.group import Group, on_main
 from pillion.plugins.base import Plugin
 from pillion.plugins.defaults import with_defaults
-from pillion.run.attempt import Options, ResumeMode, resume_mode
+from pillion.run import notebook
+from pillion.run.attempt import Attempt
 from pillion.run.cursor import Budget
-from pillion.run.keeper import Keeper
+from pillion.run.loop.iterators import Steps
+from pillion.run.loop.loop import Batches
+from pillion.run.options import REHEARSAL, Options, ResumeMode, resume_mode
 from pillion.run.ranks import collectives
+from pillion.run.ranks.keyvalue import find_group
 from pillion.run.record import naming
+from pillion.run.stage import CATCHING_UP, CLOSED, LEFT_EARLY
 from pillion.state import config as configs
+from pillion.state.tracked import Tracked
 from pillion.store.folder import RunFolder
 
 T = TypeVar("T")
@@ -48,36 +57,48 @@ class Run:
         plain = configs.to_plain(config)
         allowed = globs.checked("allow_change", allow_change, 'config keys or globs, such as ["epochs", "log.*"]')
         plugins, launch = with_defaults(plugins, defaults), naming.launch_key(configs.digest(plain, allowed))
-        self._keeper = Keeper(Options(RunFolder(path), plain, plugins, resume_mode(resume), allowed, launch))
+        self._options = Options(RunFolder(path), plain, plugins, resume_mode(resume), allowed, launch)
+        self._is_rehearsal = bool(os.environ.get(REHEARSAL))
+        if self._is_rehearsal:  # the one hook of the drill and the replay: a scratch folder, and a probe as a plugin
+            self._options = importlib.import_module("pillion.rehearsal.diversion").divert(self._options)
+        self._attempt: Attempt | None = None
+        self._group: Group | None = None
+        self._is_open = False
+        self._cells = notebook.Cells(self._close, self._after_cell)
 
     @classmethod
     def new(cls, root: str | os.PathLike[str], **options: Any) -> Self:
         """A run in the next free `root/run-0001`. A requeued SLURM job or restarted torchrun finds its own again."""
         run = cls(root, **options)
-        run._keeper.relocate(lambda given: naming.next_folder(RunFolder(root).path, given.launch))
+        run._relocate(lambda given: naming.next_folder(RunFolder(root).path, given.launch))
         return run
 
     @classmethod
     def for_config(cls, root: str | os.PathLike[str], config: Any, **options: Any) -> Self:
         """A run in a folder named by the config's hash, for sweeps. Keys in `allow_change` do not count."""
         run = cls(root, config=config, **options)
-        run._keeper.relocate(lambda given: Path(root, configs.digest(given.config, given.allow_change)[:12]))
+        run._relocate(lambda given: Path(root, configs.digest(given.config, given.allow_change)[:12]))
         return run
 
     def start(self) -> Self:
         """With `close`, does what `with` does, across notebook cells."""
-        self._keeper.start()
+        if self._is_open and self._cells.is_first():
+            raise UsageError(f"{self.path} is already started. Call start() once, or use `with`.")
+        notebook.close_earlier_run(self.path)
+        self._begin_attempt(Tracked())
+        self._is_open = True
+        self._cells.watch(self.path)
         return self
 
     def close(self) -> None:
         """End what `start` began."""
-        self._keeper.close(sys.exception())
+        self._close(sys.exception())
 
     def __enter__(self) -> Self:
-        return self if self._keeper.is_open else self.start()
+        return self if self._is_open else self.start()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: types.TracebackType | None) -> None:
-        self._keeper.close(error)
+        self._close(error)
 
     def __repr__(self) -> str:
         return f"<Run {self.path}>"
@@ -85,73 +106,73 @@ class Run:
     @property
     def path(self) -> Path:
         """The run's folder."""
-        return self._keeper.options.folder.path
+        return self._options.folder.path
 
     @property
     def id(self) -> str:
         """It stays the same through resumes and moves. A fork gets its own."""
-        return self._keeper.last().session.attempt.id
+        return self._last().view.id
 
     @property
     def step(self) -> int:
         """Steps completed."""
-        return self._keeper.last().session.cursor.step
+        return self._last().state.cursor.step
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
-        return self._keeper.last().session.cursor.epoch
+        return self._last().state.cursor.epoch
 
     @property
     def batch(self) -> int:
         """Steps completed in this epoch. Use it where `enumerate` was."""
-        return self._keeper.last().session.cursor.batch
+        return self._last().state.cursor.batch
 
     @property
     def resumed(self) -> bool:
         """Whether this start found a checkpoint."""
-        return self._keeper.last().session.resumed
+        return self._last().view.resumed
 
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, or the only process."""
-        return self._keeper.last().session.group.rank == 0
+        return self._last().view.is_main
 
     def track(self, /, **things: Any) -> Any:
         """Save these with every checkpoint, and restore them now if there is one. Returns the run's namespace."""
-        life = self._keeper.reopened()
-        if life.phases.active:
+        attempt = self._current()
+        if budget := attempt.state.budget:
             raise UsageError(
-                f"run.track was called inside {life.phases.active}, which a resume would not repeat. Track it before "
-                "the loop, or split the loop into two phases and track it between them."
+                f"run.track was called inside {budget}, which a resume would not repeat. Track it before the loop, or "
+                "split the loop into two phases and track it between them."
             )
-        life.phases.settle()
-        life.phases.resume.track(things)
-        return life.session.tracked.namespace
+        attempt.loop.settle()
+        attempt.resume.track(things)
+        return attempt.tracked.namespace
 
-    def steps(self, n: int | None) -> "Loop[int]":
+    def steps(self, n: int | None) -> Steps[int]:
         """Like `range(n)`, starting where the run stands. `None` has no end."""
         budget = Budget("steps", steps=_count(n, "run.steps"))
-        return Loop(lambda: (loops := self._keeper.loops(budget)).hand_out(loops.steps(budget)))
+        return Steps(lambda: self._iterate(budget))
 
-    def epochs(self, n: int | None) -> "Loop[int]":
+    def epochs(self, n: int | None) -> Steps[int]:
         """Like `range(n)`, starting where the run stands. `None` has no end."""
         budget = Budget("epochs", epochs=_count(n, "run.epochs"))
-        return Loop(lambda: (loops := self._keeper.loops(budget)).hand_out(loops.epochs(budget)))
+        return Steps(lambda: self._iterate(budget))
 
     @overload
     def batches(
         self, data: Iterable[T], *, epochs: int | None = None, steps: int | None = None, accumulate: None = None
-    ) -> "Loop[T]": ...
+    ) -> Steps[T]: ...
 
     @overload
     def batches(
         self, data: Iterable[T], *, epochs: int | None = None, steps: int | None = None, accumulate: int
-    ) -> "Loop[list[T]]": ...
+    ) -> Steps[list[T]]: ...
 
     def batches(
         self, data: Any, *, epochs: int | None = None, steps: int | None = None, accumulate: int | None = None
-    ) -> "Loop[Any]":
+    ) -> Steps[Any]:
         """One step for each item, or for each list of `accumulate` items.
 
         Inside `run.epochs` it makes one pass. Alone it makes `epochs` passes (default 1), or as many as `steps` needs.
@@ -162,18 +183,15 @@ class Run:
         budget = Budget("batches", steps, 1 if epochs is None and steps is None else epochs)
 
         def begin() -> Generator[Any, None, None]:
-            life = self._keeper.reopened()
-            if not (life.phases.active and life.phases.active.loop == "epochs"):
-                loops = self._keeper.loops(budget)
-                return loops.hand_out(loops.batches(data, budget, accumulate))
-            if epochs is not None or steps is not None:
+            outer = self._current().state.budget
+            if outer and outer.loop == "epochs" and (epochs, steps) != (None, None):
                 raise UsageError(
                     "Inside run.epochs, run.batches makes one pass and takes no epochs= or steps=. "
                     "To end a pass early, use `break`."
                 )
-            return life.loops.hand_out(life.loops.epoch_batches(data, accumulate))
+            return self._iterate(budget, Batches(data, accumulate))
 
-        return Loop(begin)
+        return Steps(begin)
 
     def check(self, loss: Any = None, *, of: Any = None, grad_norm: Any = None) -> bool:
         """Call between backward and update. False means: skip the update.
@@ -181,11 +199,11 @@ class Run:
         `of` is an optimizer, a module or a tree of gradients, by default the tracked optimizers. Pass `grad_norm` if
         you have it already, as from `clip_grad_norm_`.
         """
-        return self._keeper.reopened().session.check(loss, of, grad_norm)
+        return self._current().view.checks.check(loss, of, grad_norm)
 
     def log(self, mapping: Mapping[str, Any] | None = None, /, **metrics: Any) -> None:
         """Record metrics for the step in progress. Never waits for a device."""
-        window = self._keeper.for_logging().session.window
+        window = self._for_logging().window
         if mapping is not None:
             window.add(mapping if type(mapping) is dict else _as_mapping(mapping, "run.log"))
         if metrics:
@@ -194,24 +212,24 @@ class Run:
     def score(self, mapping: Mapping[str, Any] | None = None, /, **metrics: Any) -> None:
         """`log` for evaluation results, which plugins act on at once."""
         merged = metrics if mapping is None else {**_as_mapping(mapping, "run.score"), **metrics}
-        life = self._keeper.for_logging()
-        if not life.session.closed:
-            life.phases.settle()
-            life.session.score(merged)
+        attempt = self._for_logging()
+        if attempt.state.stage is not CLOSED:
+            attempt.loop.settle()
+            attempt.view.score(merged)
 
     def mean(self, value: Any) -> float:
         """The mean of a number over all ranks, each of which calls this."""
-        return collectives.mean(self._keeper.reopened().session.group, value, "The value given to run.mean")
+        return collectives.mean(self._current().group, value, "The value given to run.mean")
 
     def once(self, name: str) -> bool:
         """True the first time in the run's life. Inside a step, it is how a resumed run changes its own state."""
         if not isinstance(name, str):
             raise UsageError(f"run.once takes a name, not {name!r}.")
-        session = self._keeper.reopened().session
+        attempt = self._current()
         # What a head does when a resume runs it again is dropped, so a new name waits for the next epoch.
-        if name in session.once or (session.retracing and session.training):
+        if name in attempt.run_state.once or (attempt.state.stage is CATCHING_UP and attempt.state.budget):
             return False
-        session.once.add(name)
+        attempt.run_state.once.add(name)
         return True
 
     def save(self) -> None:
@@ -227,24 +245,72 @@ class Run:
         self._ask(ending="finish")
 
     def _ask(self, **request: Any) -> None:
-        session = self._keeper.reopened().session
-        if not session.retracing:  # it was honoured the first time that this code ran
-            session.ask(**request)
+        attempt = self._current()
+        if attempt.state.stage is not CATCHING_UP:  # it was honoured the first time that this code ran
+            attempt.inbox.ask(**request)
 
+    def _iterate(self, budget: Budget, batches: Batches | None = None) -> Generator[Any, None, None]:
+        attempt = self._current()
+        if self._cells.is_new_for_loop() and not attempt.state.budget and not budget.follows(attempt.loop.entered):
+            attempt.close(None)  # a cell runs its loop again, which is a new attempt and not a new phase
+        return self._current().iterators.over(budget, batches)
 
-class Loop(Generic[T]):
-    """Hands its generator to the `for` statement, so that `break` is seen at once even under a progress bar."""
+    def _last(self) -> Attempt:
+        if self._attempt is None:
+            raise UsageError("This run has not started. Write `with pillion.Run(...) as run:`, or call run.start().")
+        return self._attempt
 
-    def __init__(self, begin: Callable[[], Generator[T, None, None]]) -> None:
-        self._begin = begin
-        self._stepped: Generator[T, None, None] | None = None
+    def _current(self) -> Attempt:
+        """A pause or an error ends the attempt. If the script or the notebook goes on, that is a new one."""
+        last = self._last()
+        if last.state.stage is not CLOSED:
+            return last
+        if not self._is_open:
+            raise UsageError(f"{self.path} is closed. Use the run inside its `with` block.")
+        if last.state.cursor.step and last.saver.newest_resume_step() is None:
+            raise UsageError(
+                f"{self.path} has no resume point, and what is tracked has already been trained. "
+                "Build it again, and start a new Run on the same folder."
+            )
+        self._begin_attempt(last.tracked)
+        last.tracked.watch(last.tracked.encode())
+        return self._last()
 
-    def __iter__(self) -> Iterator[T]:
-        return self._stepped or self._begin()
+    def _for_logging(self) -> Attempt:
+        attempt = self._attempt or self._last()
+        stage = attempt.state.stage
+        # In a `finally` or an `except`, the error on its way out must not be displaced.
+        if (stage is CLOSED or stage is LEFT_EARLY) and (sys.exception() is None or not self._is_open):
+            (attempt := self._current()).loop.settle()
+        return attempt
 
-    def __next__(self) -> T:
-        self._stepped = self._stepped or self._begin()
-        return next(self._stepped)
+    def _relocate(self, choose: Callable[[Options], Path]) -> None:
+        if not self._is_rehearsal:
+            group = find_group()
+            self._group = group if group.size > 1 else None  # the script may yet join other processes
+            folder = RunFolder(on_main(group, "folder", lambda: str(choose(self._options))))
+            self._options = dataclasses.replace(self._options, folder=folder)
+
+    def _begin_attempt(self, tracked: Tracked) -> None:
+        group, self._group = self._group or find_group(), None
+        self._attempt = Attempt(self._options, group, tracked)
+        self._options = dataclasses.replace(self._options, folder=self._attempt.folder, resume="auto")
+        self._attempt.start()
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._cells.stop_watching()
+            self._last().close(error)
+
+    def _after_cell(self, error: BaseException | None) -> None:
+        attempt = self._last()
+        if attempt.state.stage is not CLOSED:
+            if error is not None and (attempt.state.stage is LEFT_EARLY or attempt.state.budget):
+                attempt.close(error)
+            else:
+                attempt.loop.settle()
+            attempt.signals.uninstall()
 
 
 def _count(value: Any, name: str, least: int = 0) -> int | None:

@@ -13,13 +13,15 @@ _REPEAT_AFTER = 0.05
 
 
 class Signals:
-    def __init__(self, on_signal: Callable[[], None], pause_now: Callable[[], None]) -> None:
+    """Owns the handlers. A signal calls `on_signal`, and then `pause_now` unless a boundary is coming (`can_wait`)."""
+
+    def __init__(
+        self, on_signal: Callable[[], None], pause_now: Callable[[], None], can_wait: Callable[[], bool]
+    ) -> None:
         self.received: int | None = None
         self.insisted = False
         """A second Ctrl-C."""
-        self.can_wait = False
-        """Whether a boundary is coming, at which the pause can save."""
-        self._on_signal, self._pause_now = on_signal, pause_now
+        self._on_signal, self._pause_now, self._can_wait, self._is_held = on_signal, pause_now, can_wait, False
         self._earlier: dict[int, Any] = {}
         self._frames: dict[int, types.FrameType | None] = {}
         self._pid = os.getpid()
@@ -64,11 +66,11 @@ class Signals:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """For work that a pause must not cut short."""
-        before, self.can_wait = self.can_wait, True
+        before, self._is_held = self._is_held, True
         try:
             yield
         finally:
-            self.can_wait = before
+            self._is_held = before
 
     def _send_again(self, number: int) -> None:
         self._is_repeat = True
@@ -87,5 +89,5 @@ class Signals:
         if self.received is None:
             self.received = number
             self._on_signal()
-        if self.insisted or not self.can_wait:
+        if self.insisted or not (self._is_held or self._can_wait()):
             self._pause_now()

@@ -13,8 +13,14 @@ from pillion.store.threads import CORES, Threads
 
 T = TypeVar("T")
 
+_SAMPLE = 1024
 
-def of_arrays(arrays: Iterable[LiveArray]) -> list[int]:
+
+def of_arrays(arrays: Iterable[LiveArray], *, sampled: bool = False) -> list[int]:
+    """With `sampled`, of about a thousand elements of each, so a change can go unseen."""
+    if sampled:
+        samples = [[array.framework.sample(piece, _SAMPLE) for piece in array.pieces()] for array in arrays]
+        return [xxhash.xxh3_64_intdigest(b"".join(x() if callable(x) else x for x in each)) for each in samples]
     return look_at(arrays, lambda framework, piece: framework.checksums(piece), _digest)
 
 

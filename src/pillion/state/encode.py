@@ -54,6 +54,9 @@ class Part:
     ids: dict[Path, int] = field(default_factory=dict)
     """Of its containers and arrays, outside modules and optimizers."""
 
+    features: set[str] = field(default_factory=set)
+    """The additions to format 1 that it takes to read it."""
+
     def main_arrays(self) -> dict[str, LiveArray]:
         return {key: array for key, array in self.arrays.items() if not array.aside}
 

@@ -23,6 +23,7 @@ class Restoration:
     """Where the values come from, for messages."""
     objects: Callable[[], list[Any]] = list
     """Lists every tracked object that has an adapter."""
+    in_set_up: bool = False
     of_epoch_start: bool = False
     replaced: set[tuple[str, int]] = field(default_factory=set)
     """By path and id, the objects that training put others in the place of. The script may still use them."""
@@ -43,6 +44,10 @@ class Restorer:
     path: Path = ()
     lenient: bool = False
     anew: bool = False
+
+    @property
+    def in_set_up(self) -> bool:
+        return self.shared.in_set_up
 
     def plan(self, saved: Any, live: Any, *keys: Any) -> Thunk:
         if (saved is None or type(saved) in (bool, int, float, str)) and (self.lenient or not _is_weighty(live)):

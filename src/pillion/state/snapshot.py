@@ -80,7 +80,8 @@ class Snapshot:
         if self._alone:
             self._share.leave_to_others(self._marks)
             self._files = self._share.files()
-        return Contents({file.name: self._blocks(file) for file in self._files}, self._describe)
+        features = [feature for part in self._parts.values() for feature in part.features]
+        return Contents({file.name: self._blocks(file) for file in self._files}, self._describe, features)
 
     def close(self) -> None:
         if self._late:

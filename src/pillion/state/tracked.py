@@ -1,16 +1,16 @@
 """The things that a script tracks: its namespace, their encoding, and putting saved state into them."""
 
+import contextlib
 import json
 import keyword
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, ClassVar
 
 from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import generators, registry
 from pillion.frameworks.base import Adapter, FrameworkHooks, Path, dotted
-from pillion.group import Group, Solo
 from pillion.state import digests
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_epoch_start
@@ -55,26 +55,33 @@ def _not_tracked(name: str, known: Collection[str]) -> NotTracked:
 
 
 class Tracked:
+    """Owns the tracked things by name, and the frameworks' hooks on them. In a notebook, it outlives an attempt."""
+
+    FORM: ClassVar[dict[Any, Any]] = {
+        "signatures": {str: str},
+        "settings": {str: {str: object}},
+        "reassigned": [str],
+        "replaced": [str],
+    }
+    """Of `notes`."""
+
     def __init__(self) -> None:
         self.namespace = Namespace(self._assign)
         self.things: dict[str, Any] = vars(self.namespace)
-        self.in_set_up = self.in_loop = False
-        self.group: Group = Solo()
+        self._is_training = False
+        self.first_settings: dict[str, dict[str, Any]] = {}
+        """The hyperparameters in each part when the run first tracked it."""
         self.objects: dict[Path, tuple[Adapter, Any]] = {}
         """Modules, optimizers, generators and the like, as of the last `watch`."""
-        self.signatures: dict[str, str] = {}
+        self._signatures: dict[str, str] = {}
         """The names and shapes that each part had when the run first tracked it."""
-        self.reassigned: set[str] = set()
+        self._reassigned: set[str] = set()
         """Parts that are no longer the object that was passed in, which the script may still use for other ends."""
         self._first_ids: dict[str, dict[Path, int]] = {}
         self.of_plugins: set[str] = set()
         self._as_built: set[str] = set()
         self._plain_types: set[type] = set()
         self._hooks: dict[str, FrameworkHooks] = {}
-
-    @property
-    def rank(self) -> int:
-        return self.group.rank
 
     def hooks_of(self, framework: str) -> Any:
         if framework not in self._hooks:
@@ -90,7 +97,7 @@ class Tracked:
     def generators(self) -> dict[str, Any]:
         return {dotted(path): value for path, (adapter, value) in self.objects.items() if adapter.kind == "generator"}
 
-    def add(self, things: Mapping[str, Any]) -> dict[str, Part]:
+    def add(self, things: Mapping[str, Any], *, of_plugin: bool = False) -> dict[str, Part]:
         """Refuses what cannot be saved, and then adds nothing."""
         for name, value in things.items():
             if not _NAME.fullmatch(name) or keyword.iskeyword(name):
@@ -104,10 +111,34 @@ class Tracked:
                 raise Untrackable(f"{name} is a {type(value).__name__}, which has no state to save. {hint}")
         parts = {name: encode(value, name, self) for name, value in things.items()}
         self.things.update(things)
-        self.reassigned -= things.keys()
+        self.of_plugins.update(things if of_plugin else ())
+        self._reassigned -= things.keys()
         self._first_ids.update((name, part.ids) for name, part in parts.items())
         self.watch(parts)
         return parts
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """What is added inside the block is dropped again if the block raises."""
+        before = dict(self.things)
+        try:
+            yield
+        except BaseException:
+            self.things.clear()
+            self.things.update(before)
+            self.watch(self.encode())
+            raise
+
+    def start_training(self, before_update: Callable[[str, Any], None] | None) -> None:
+        self._is_training = True
+        self.watch(self.encode())
+        for hooks in self.framework_hooks():
+            hooks.before_update = before_update
+
+    def stop_training(self) -> None:
+        self._is_training = False
+        for hooks in self._hooks.values():
+            hooks.before_update = None
 
     def watch(self, parts: Mapping[str, Part]) -> None:
         self.objects = {
@@ -119,11 +150,14 @@ class Tracked:
         for hooks in self.framework_hooks():
             hooks.watch({path: value for path, (_, value) in self.objects.items()})
 
-    def note_signatures(self, parts: Mapping[str, Part], saved: Mapping[str, str]) -> None:
+    def note_set_up(self, parts: Mapping[str, Part], settings: Mapping[str, Any], notes: Any) -> None:
+        """Keeps how the script first built these parts: as `notes` from a checkpoint say, or else as they are now."""
+        saved = notes["signatures"] if notes else {}
         for name, part in parts.items():
+            self.first_settings[name] = notes["settings"].get(name, settings[name]) if notes else settings[name]
             signature = digests.signature(part)
-            self.signatures[name] = saved.get(name, signature)
-            (self._as_built.add if self.signatures[name] == signature else self._as_built.discard)(name)
+            self._signatures[name] = saved.get(name, signature)
+            (self._as_built.add if self._signatures[name] == signature else self._as_built.discard)(name)
 
     @files.without_collection()
     def encode(self, names: Collection[str] | None = None) -> dict[str, Part]:
@@ -131,35 +165,40 @@ class Tracked:
             name: encode(value, name, self) for name, value in self.things.items() if names is None or name in names
         }
 
-    def replaced(self, parts: Mapping[str, Part]) -> list[str]:
-        """The places inside parts that no longer hold the object that the script put there."""
-        firsts = ((self._first_ids[name], part.ids) for name, part in parts.items())
-        return [
-            dotted(path)
-            for first, now in firsts
-            if first != now
-            for path, each in first.items()
-            if len(path) > 1 and now.get(path) != each
-        ]
+    def notes(self, parts: Mapping[str, Part]) -> dict[str, Any]:
+        """What a restore has to know beside the values: how the script built the parts, and what it has replaced."""
+        ids = ((self._first_ids[name], part.ids) for name, part in parts.items())
+        changed = (path for first, now in ids if first != now for path, each in first.items() if now.get(path) != each)
+        return {
+            "signatures": self._signatures,
+            "settings": self.first_settings,
+            "reassigned": sorted(self._reassigned),
+            "replaced": [dotted(path) for path in changed if len(path) > 1],
+        }
 
-    def restore(self, checkpoint: SavedCheckpoint, names: Collection[str], own: Mapping[str, Any]) -> None:
-        """All of `names`, or none. `own` is pillion's own part of the checkpoint."""
-        reassigned, replaced = own["reassigned"], set(own["replaced"])
+    def restore(
+        self, checkpoint: SavedCheckpoint, rank: int, names: Collection[str], notes: Any, *, in_set_up: bool = False
+    ) -> None:
+        """All of `names`, or none."""
+        reassigned, replaced = notes["reassigned"], set(notes["replaced"])
         firsts = ((dotted(path), first) for name in names if replaced for path, first in self._first_ids[name].items())
         shared = Restoration(
-            str(checkpoint.path), self._all_objects, replaced={each for each in firsts if each[0] in replaced}
+            str(checkpoint.path),
+            self._all_objects,
+            in_set_up,
+            replaced={each for each in firsts if each[0] in replaced},
         )
-        with ArrayReader(checkpoint, self.rank) as reader, files.without_collection():
+        with ArrayReader(checkpoint, rank) as reader, files.without_collection():
             plans = {}
             for name in sorted(names, key=lambda name: name in reassigned):  # the others have first claim to an object
-                saved = decode_part(checkpoint.part(name, self.rank), reader)
-                anew = name in reassigned and name not in self.reassigned
+                saved = decode_part(checkpoint.part(name, rank), reader)
+                anew = name in reassigned and name not in self._reassigned
                 plans[name] = Restorer(self, shared, (name,), name in self._as_built, anew).plan(
                     saved, self.things[name]
                 )
             for name in sorted(plans, key=lambda name: name not in shared.fallible):
                 self.things[name] = plans[name]()
-        self.reassigned.update(set(names) & set(reassigned))
+        self._reassigned.update(set(names) & set(reassigned))
         self.watch(self.encode(names))
 
     def epoch_start(self) -> bytes:
@@ -195,6 +234,7 @@ class Tracked:
         return counts
 
     def close(self) -> None:
+        self._is_training = False
         while self._hooks:
             self._hooks.popitem()[1].close()
 
@@ -203,12 +243,12 @@ class Tracked:
 
     def _assign(self, name: str, value: Any) -> None:
         before, self.things[name] = self.things[name], value
-        self.reassigned.add(name)
+        self._reassigned.add(name)
         if type(value) not in self._plain_types or type(before) not in self._plain_types:
             adapters = [None if registry.of_array(each) else adapter_for(each) for each in (before, value)]
             if any(adapter and adapter.in_place for adapter in adapters):
                 self.watch(self.encode([name]))
-                if self.in_loop and adapters[1] and adapters[1].in_place and type(before) is not type(value):
+                if self._is_training and adapters[1] and adapters[1].in_place and type(before) is not type(value):
                     warn(
                         f"{name} became a {type(value).__name__} inside the loop. A resume will fail, since only the "
                         "script can build one. Build and track it before the loop, or assign its state_dict() instead."

@@ -13,8 +13,6 @@ from pillion.state.encode import Encoder, Part, refusal
 class NoRun:
     """The context for adapters when nothing is tracked."""
 
-    in_set_up = False
-
     def hooks_of(self, framework: str) -> Any:
         return registry.named(framework).hooks()
 

@@ -26,6 +26,7 @@ class Contents:
     files: dict[str, Iterable[Bytes]]
     describe: Callable[[], tuple[dict[str, PartRecord], list[str]]]
     """The parts, and the arrays that have turned non-finite. Called while the files are being written."""
+    features: Sequence[str] = ()
 
 
 def commit(
@@ -70,7 +71,7 @@ def commit(
 def describe(header: Header, received: Sequence[receipts.Receipt], journal: JournalRecord) -> Manifest:
     return Manifest(
         format=files.FORMAT,
-        features=[],
+        features=sorted({name for receipt in received for name in receipt["features"]}),
         hash=manifest.HASH,
         world_size=len(received),
         **header,
@@ -89,9 +90,8 @@ def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
     with Threads(3) as threads:
         writing = {name: threads.start(write, name) for name in contents.files}
         parts, nonfinite = contents.describe()
-        return receipts.Receipt(
-            files={name: wait() for name, wait in writing.items()}, parts=parts, nonfinite=nonfinite
-        )
+        written = {name: wait() for name, wait in writing.items()}
+        return receipts.Receipt(files=written, parts=parts, nonfinite=nonfinite, features=list(contents.features))
 
 
 def point_latest(checkpoint: SavedCheckpoint) -> None:

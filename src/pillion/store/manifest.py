@@ -18,6 +18,8 @@ NAME = "manifest.json"
 HASH = "xxh3_64"
 FEATURES: frozenset[str] = frozenset()
 """Additions to the format that this reader knows. It refuses a manifest that lists another."""
+FEED = "feed:"
+"""Starts the feature that names a newer way back into the data, which only a resume has to know."""
 
 Kind = Literal["resume", "best", "final", "crash"]
 Layout = Literal["replicated", "sharded", "per_rank"]
@@ -165,7 +167,8 @@ def _is_consistent(array: ArrayRecord, known_files: dict[str, FileRecord]) -> bo
 
 def _refuse_newer(manifest: Manifest, path: Path) -> None:
     files.refuse_newer(manifest["format"], path)
-    if unknown := sorted({*manifest["features"], manifest["hash"]} - FEATURES - {HASH}):
+    needed = {each for each in manifest["features"] if not each.startswith(FEED)}
+    if unknown := sorted({*needed, manifest["hash"]} - FEATURES - {HASH}):
         raise StorageError(f"{path} needs {listing(unknown)}, which this pillion lacks. Upgrade it. Nothing was moved.")
 
 

@@ -14,6 +14,7 @@ class Receipt(TypedDict):
     files: dict[str, FileRecord]
     parts: dict[str, PartRecord]
     nonfinite: list[str]
+    features: list[str]
 
 
 def merge(receipts: Sequence[Receipt]) -> dict[str, PartRecord]:

@@ -140,7 +140,7 @@ def structure(folder, things):
     def restore():
         with contextlib.closing(Tracked()) as tracked:
             tracked.add(things())
-            tracked.restore(SavedCheckpoint(checkpoint), names, {"reassigned": [], "replaced": []})
+            tracked.restore(SavedCheckpoint(checkpoint), 0, names, {"reassigned": [], "replaced": []})
 
     return Target(
         plant,

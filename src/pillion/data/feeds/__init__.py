@@ -1,1 +1,9 @@
 """The ways to bring data back to a position."""
+
+from pillion.data.feeds.base import Feed
+from pillion.data.feeds.indexed import IndexedFeed
+from pillion.data.feeds.replay import ReplayFeed
+from pillion.data.feeds.seek import SeekFeed
+
+FEEDS: list[type[Feed]] = [SeekFeed, IndexedFeed, ReplayFeed]
+"""The first that takes the data serves it. The last takes any."""

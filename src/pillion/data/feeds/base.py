@@ -1,7 +1,11 @@
 """The protocol of the ways to bring data to a position."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pillion.frameworks.base import Loader
+from pillion.frameworks.generators import Slots
 
 LIKELY_CAUSES = (
     "Likely causes: the data has changed; the code before run.batches reads the weights; an index array is shuffled "
@@ -11,15 +15,46 @@ LIKELY_CAUSES = (
 OTHER_ITEMS = f"the data yields other items than it did before the interruption. {LIKELY_CAUSES}"
 
 
-class Feed(Protocol):
-    method: str
+class Source(NamedTuple):
+    """The data of one pass, and what has been found in it."""
 
+    data: Any
+    loader: Loader | None
+    """Set if the data is a loader that pillion can drive."""
+    has_workers: bool
+    """Whether any loader in it has worker processes."""
+    shared: Slots
+    """The generators that both the loop and the data may draw from: the global and the tracked ones."""
+    owned: Slots
+    """The generators inside the data, by path."""
+    fields: Slots
+    """The counters and index lists of its samplers and streams."""
+
+
+class Feed(ABC):
+    """Iterates one kind of data for one pass, and owns the saved form of its position in it."""
+
+    method: ClassVar[str]
+    """Its name in a checkpoint."""
+    form: ClassVar[dict[str, Any]]
+    """Of what `position` returns, as `store/forms.py` writes forms. A resume checks it before anything is restored."""
+    skips_for_free: ClassVar[bool] = False
+    """Whether it finds the end of data of known length without loading a sample."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, source: Source) -> Self | None:
+        """None for data of another kind."""
+
+    @abstractmethod
     def start(self) -> Iterator[Any]: ...
 
+    @abstractmethod
+    def position(self) -> dict[str, Any]: ...
+
+    @abstractmethod
     def resume(self, position: dict[str, Any], rewind: Callable[[], None]) -> tuple[Iterator[Any], str | None]:
         """The items still to come, and the reason why they may be other ones, if there is one.
 
         The data is as it was when the pass opened, and `rewind` makes it so again.
         """
-
-    def position(self) -> dict[str, Any]: ...

@@ -1,12 +1,13 @@
 """Sequences: the position is an index."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from pillion.data.feeds.base import OTHER_ITEMS
+from pillion.data.feeds.base import OTHER_ITEMS, Feed, Source
 from pillion.data.fingerprint import Fingerprint
 from pillion.frameworks import registry
 from pillion.frameworks.reach import package_of
+from pillion.store.forms import Either
 
 
 def is_indexable(data: Any) -> bool:
@@ -22,8 +23,13 @@ def _is_stored(data: Any) -> bool:
     return type(data) in (list, tuple, range) or registry.of_array(data) is not None
 
 
-class IndexedFeed:
-    method = "index"
+class IndexedFeed(Feed):
+    method, skips_for_free = "index", True
+    form: ClassVar = {"done": int, "whole": str, "last": Either(None, str)}
+
+    @classmethod
+    def of(cls, source: Source) -> Self | None:
+        return cls(source.data) if is_indexable(source.data) else None
 
     def __init__(self, data: Any) -> None:
         self._data = data

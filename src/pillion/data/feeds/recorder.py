@@ -9,6 +9,17 @@ from pillion import console
 from pillion.data.fingerprint import Fingerprint
 from pillion.frameworks import fields, generators
 from pillion.frameworks.generators import Slots, States
+from pillion.store.forms import Either
+
+FETCHES = {
+    "count": int,
+    "exhausted": bool,
+    "last": Either(None, str),
+    "opening": {str: object},
+    "first": {int: {str: object}},
+    "recent": [(int, {str: object}, str)],
+}
+"""The form of a `Recorder`'s position."""
 
 REMEMBERED_DRAWS = 256
 _REPORT_EVERY = 2.0

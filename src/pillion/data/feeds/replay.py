@@ -8,15 +8,16 @@ replayed after all.
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from pillion import console
-from pillion.data.feeds.base import OTHER_ITEMS
-from pillion.data.feeds.recorder import Recorder
+from pillion.data.feeds.base import OTHER_ITEMS, Feed, Source
+from pillion.data.feeds.recorder import FETCHES, Recorder
 from pillion.frameworks import generators
 from pillion.frameworks.base import Loader
 from pillion.frameworks.fields import Bookmark
 from pillion.frameworks.generators import Slots
+from pillion.store.forms import Either
 
 _CHEAP = 2e-4
 """Seconds. A state that is read this quickly is read before every item."""
@@ -24,8 +25,15 @@ _SHARE = 0.02
 """Of the time, for reading a slower one."""
 
 
-class ReplayFeed:
+class ReplayFeed(Feed):
     method = "replay"
+    form: ClassVar = {**FETCHES, "bookmark": Either(None, {"count": int, "state": object, "draws": {str: object}})}
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        # The state of a wrapper around a loader knows nothing of that loader's workers.
+        trust_state = source.loader is not None or not source.has_workers
+        return cls(source.data, source.shared | source.owned, source.loader, trust_state=trust_state)
 
     def __init__(self, data: Any, watched: Slots, loader: Loader | None, *, trust_state: bool) -> None:
         self._data, self._watched, self._loader, self._trust_state = data, watched, loader, trust_state

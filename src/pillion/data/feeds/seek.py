@@ -2,16 +2,43 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from numbers import Integral
+from typing import Any, ClassVar, Self
 
-from pillion.data.feeds.base import LIKELY_CAUSES
-from pillion.data.feeds.recorder import Recorder
-from pillion.frameworks.base import Loader
+from pillion.data.feeds.base import LIKELY_CAUSES, Feed, Source
+from pillion.data.feeds.recorder import FETCHES, Recorder
+from pillion.frameworks.base import Loader, SavedArray
 from pillion.frameworks.generators import Slots
+from pillion.frameworks.reach import package_of
+from pillion.store.forms import Either
+
+_WORKERS = {
+    "count": Either(Integral, SavedArray),  # as the script gave it: perhaps a NumPy integer
+    "seeder": bytes,
+    "epochs": {str: object},
+    "states": {int: {str: object}},
+}
 
 
-class SeekFeed:
-    method = "seek"
+def samplers_of(data: Any) -> list[Any]:
+    batch_sampler = getattr(data, "batch_sampler", None)
+    found = (batch_sampler, getattr(data, "sampler", None), getattr(batch_sampler, "sampler", None))
+    return list({id(each): each for each in found if each is not None}.values())
+
+
+class SeekFeed(Feed):
+    method, skips_for_free = "seek", True
+    form: ClassVar = {"done": int, "indices": FETCHES, "workers": Either(None, _WORKERS)}
+
+    @classmethod
+    def of(cls, source: Source) -> Self | None:
+        if source.loader is None or source.loader.sampler is None:
+            return None
+        shared, owned = source.shared, source.owned
+        if all(package_of(each) in ("torch", "torchdata") for each in samplers_of(source.data)):
+            shared = {"torch": shared["torch"]}  # the others are slow to read, and these do not draw from them
+            owned = {path: slot for path, slot in owned.items() if not path.startswith(".dataset.")}
+        return cls(source.loader, shared | owned, source.fields)
 
     def __init__(self, loader: Loader, watched: Slots, attributes: Slots) -> None:
         self._loader, self._attributes = loader, attributes

@@ -2,7 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from numbers import Integral
 from typing import Any
+
+from pillion.frameworks.base import SavedArray
+from pillion.store.forms import Either
+
+OUTLINE = {
+    "kind": str,
+    **dict.fromkeys(("size", "subset"), Either(None, str)),
+    "workers": Either(Integral, SavedArray),
+    **dict.fromkeys(("workers_matter", "is_open"), bool),
+    "steady": Either(None, bool),
+}
+"""The saved form of an `Outline`."""
 
 
 @dataclass
@@ -41,8 +54,8 @@ class Outline:
 class Continuity:
     """A resume between two passes has no item to compare. So each pass leaves its outline, and any doubts about it."""
 
-    def __init__(self) -> None:
-        self.report: Callable[[str], None] = lambda _: None
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
         self.memory: dict[tuple[int, int], list[Any]] = {}
         """What each pass of an epoch has left for the next epoch's to look at. It lasts for one attempt."""
         self._outlines: dict[tuple[int, int], Outline] = {}
@@ -78,7 +91,7 @@ class Continuity:
         """One report is enough for an attempt."""
         if not self._reported:
             self._reported = True
-            self.report(reason)
+            self._report(reason)
 
     def kinds(self) -> set[tuple[int, str]]:
         """The types of data whose age a resume has to know, since only one pass over them has been seen."""

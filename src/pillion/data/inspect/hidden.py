@@ -3,14 +3,15 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from pillion.data.inspect.continuity import Continuity
+from pillion.data.inspect.continuity import OUTLINE, Continuity
 from pillion.data.inspect.preexisting import PreexistingObjects
 from pillion.frameworks import generators
 from pillion.frameworks.base import Slot
 from pillion.frameworks.fields import digest
 from pillion.frameworks.generators import Slots
+from pillion.store.forms import Either
 
 _MOST_ENTRIES = 512
 
@@ -46,8 +47,13 @@ class DataState:
     `set_epoch` or a seed per epoch, is right already.
     """
 
-    def __init__(self) -> None:
-        self.continuity = Continuity()
+    FORM: ClassVar[dict[str, Any]] = {
+        "entries": {(str, str, str): (str, int, bool, Either(None, bool), object)},
+        "continuity": {"outlines": {(int, int): OUTLINE}, "doubts": [str]},
+    }
+
+    def __init__(self, report_inexact: Callable[[str], None]) -> None:
+        self.continuity = Continuity(report_inexact)
         self._entries: dict[tuple[str, str, str], _Entry] = {}
         """By the data's label, the path within it, and a digest of the state that it was built with."""
         self._in_use: list[tuple[str, _Entry]] = []

@@ -65,7 +65,7 @@ class OptimizerAdapter(Adapter):
         if saved.extras is None:
             return StatefulAdapter().plan(saved, live, planner)
         groups = saved.state["param_groups"]
-        if planner.context.in_set_up:  # the script may be about to add the others itself
+        if planner.in_set_up:  # the script may be about to add the others itself
             groups = groups[: len(live.param_groups)]
         parameters = self._match(groups, saved.extras, live, planner)
         options = self._plan_options(groups, live, planner)

@@ -8,11 +8,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from pillion import console
+from pillion import console, errors
 from pillion.events import Audit, End, Metrics, Stats
 from pillion.run.record.metrics import Values
+from pillion.run.record.notices import Notices
+from pillion.run.record.writer import NoJournal
 from pillion.store import lineage
 from pillion.store.folder import RunFolder
+from pillion.store.journal import Journal
 
 MAX_EVENTS = 20_000
 
@@ -38,15 +41,24 @@ def same(first: float, second: float) -> bool:
 
 
 class Auditor:
-    def __init__(self) -> None:
+    """Holds the metrics that the last attempt logged after its checkpoint, and checks this attempt's against them."""
+
+    def __init__(self, journal: Journal | NoJournal, notices: Notices) -> None:
+        self._journal, self._notices = journal, notices
         self._expected: dict[tuple[int, str], deque[float]] = collections.defaultdict(deque)
         self._waiting: deque[tuple[int, Values]] = deque()
         self._compared: set[int] = set()
         self._last_step = 0
         self._changed: list[str] = []
-        self.data_differs = self.active = False
+        self.active = False
 
     def load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
+        try:
+            self._load(folder, attempt, parent, code, config)
+        except errors.StorageError as error:
+            self._notices.warn_soon(f"{error} This resume is not audited.")
+
+    def _load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
         for earlier in reversed([each for each in folder.attempts() if each < attempt]):
             for event in itertools.islice(_abandoned(folder, earlier, parent), MAX_EVENTS):
                 for name, value in event.values.items():
@@ -62,13 +74,19 @@ class Auditor:
                 break
         self.active = bool(self._expected)
 
-    def see(self, step: int, values: Values) -> Audit | None:
-        """Returns the verdict once there is one. A value that is still on a device is compared later."""
+    def see(self, step: int, values: Values) -> None:
+        """A value that is still on a device is compared later."""
         self._waiting.append((step, values))
-        return self._compare(wait=False)
+        self._report(self._compare(wait=False))
 
-    def conclude(self) -> Audit | None:
-        return self._compare(wait=True) or self._exact() if self.active else None
+    def conclude(self) -> None:
+        if self.active:
+            self._report(self._compare(wait=True) or self._exact())
+
+    def _report(self, verdict: Audit | None) -> None:
+        if verdict:
+            self._journal.append(verdict)
+            (console.say if verdict.exact else errors.warn)(verdict.message)
 
     def _compare(self, *, wait: bool) -> Audit | None:
         while self._waiting and (wait or all(map(self._waiting[0][1].ready, self._waiting[0][1]))):
@@ -99,7 +117,7 @@ class Auditor:
         self.active = False
         if self._changed:
             cause = f"the {' and the '.join(self._changed)} changed since the interruption"
-        elif self.data_differs:
+        elif self._notices.data_differs:
             cause = "the data did not come back to its position"
         elif abs(now - before) <= 1e-5 * abs(before):
             cause = "a non-deterministic kernel or other hardware, since the difference is only rounding"

@@ -1,75 +1,73 @@
 """Brings a script that runs again from its top back to where the run stood. `docs/resume.md` has the rules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pillion.errors import StateMismatch, listing
-from pillion.frameworks import generators
+from pillion.frameworks.base import MISSING
 from pillion.run.checkpoints import edits
-from pillion.run.checkpoints.find import ResumePoint
+from pillion.run.checkpoints.find import ResumeSource
+from pillion.run.checkpoints.run_state import ResumePoint, RunState
 from pillion.run.cursor import Budget
-from pillion.run.session import Session
+from pillion.run.record.notices import Notices
 from pillion.state import config
-from pillion.state.decode import decode_part
-from pillion.state.restore import Restoration, Restorer
-from pillion.state.snapshot import OWN_PART
-from pillion.store.checkpoint import ArrayReader
+from pillion.state.tracked import Tracked
 
 
 class Resume:
-    def __init__(self, session: Session) -> None:
-        self._session, self._tracked = session, session.tracked
-        self._origin = session.attempt.origin
+    """Knows which checkpoint the script has to meet next, and restores from it at three points.
+
+    `track` restores what is passed to it. `enter` undoes what set-up code has changed since, and `seek` what the head
+    of the interrupted epoch has.
+    """
+
+    def __init__(
+        self, source: ResumeSource, run_state: RunState, tracked: Tracked, notices: Notices, rank: int,
+        allow_change: Sequence[str], config_changed: bool,
+    ) -> None:  # fmt: skip
+        self._source, self._run_state, self._tracked, self._notices = source, run_state, tracked, notices
+        self._rank, self._allow_change, self._config_changed = rank, allow_change, config_changed
+        self._cursor = run_state.cursor
         self._edits: edits.EditWatch | None = edits.EditWatch()
+        self._phases = len(source.latest.cursor().phases) if source.latest else 0
         self._phase = 0
         """The phase that the script's next outermost loop is expected to repeat."""
-        self._phases = len(self._origin.latest.cursor().phases) if self._origin.latest else 0
         self._overtook: Budget | None = None
+        self._passes_skipped = 0
+        self.has_caught_up = False
+        """After `enter`: whether the script is now where the run stood. If not, a later loop or `seek` gets there."""
         if point := self._upcoming():
-            session.cursor = point.cursor()
+            self._cursor.load(point.own["cursor"])
 
-    def track(self, things: Mapping[str, Any]) -> None:
+    def track(self, things: Mapping[str, Any], *, of_plugin: bool = False) -> None:
         tracked, point = self._tracked, self._upcoming()
-        before = dict(tracked.things)
         # Between two phases, what is tracked already must stay as the first of them left it.
-        things = {name: each for name, each in things.items() if not (name in before and before[name] is each)}
-        parts = tracked.add(things)
-        built = {name: edits.settings(name, part, things[name]) for name, part in parts.items()}
-        try:
+        things = {name: each for name, each in things.items() if tracked.things.get(name, MISSING) is not each}
+        with tracked.all_or_none():
+            parts = tracked.add(things, of_plugin=of_plugin)
+            built = {name: edits.settings(name, part, things[name]) for name, part in parts.items()}
             saved = self._saved_names(point, things) if point else []
-            tracked.note_signatures(parts, point.own["signatures"] if point else {})
+            tracked.note_set_up(parts, built, point.own if point else None)
             if point:
-                tracked.in_set_up = True
-                tracked.restore(point.checkpoint, saved, point.own)
-        except BaseException:
-            tracked.things.clear()
-            tracked.things.update(before)
-            tracked.watch(tracked.encode())
-            raise
-        finally:
-            tracked.in_set_up = False
-        first = {name: point.own["settings"].get(name, {}) for name in saved} if point else {}
-        self._session.settings.update(built | first)
+                tracked.restore(point.checkpoint, self._rank, saved, point.own, in_set_up=True)
         restored = tracked.encode(saved)
         for name, part in restored.items():
-            now = edits.settings(name, part, tracked.things[name])
-            changed = self._session.attempt.config_changed
-            if message := edits.overridden(first[name], built[name], now, config_changed=changed):
-                self._session.warn(message)
+            first, now = tracked.first_settings[name], edits.settings(name, part, tracked.things[name])
+            if message := edits.overridden(first, built[name], now, config_changed=self._config_changed):
+                self._notices.warn(message)
         if self._edits:
             self._edits.note(restored, tracked.things)
 
     def track_for_plugin(self, parts: Mapping[str, Any]) -> None:
         saved = point.checkpoint.parts if (point := self._upcoming()) else []
         if new := {name: each for name, each in parts.items() if name in saved and name not in self._tracked.things}:
-            self.track(new)
-            self._tracked.of_plugins.update(new)
+            self.track(new, of_plugin=True)
 
     def enter(self, budget: Budget) -> bool:
-        """Put the state where the loop's phase left it. False if the loop is a new phase, with nothing to put back."""
-        session, latest = self._session, self._origin.latest
+        """Puts the state where the loop's phase left it. False if the loop is a new phase, with nothing to put back."""
+        cursor, latest = self._cursor, self._source.latest
         if self._overtook:
-            session.warn(
+            self._notices.warn(
                 f"{self._overtook} matches no earlier loop, so it took up the run in a later phase. The code between "
                 f"it and {budget} may now have had its effect twice. Keep the budgets of finished phases as they were, "
                 "and do not compute them from run.step."
@@ -77,69 +75,68 @@ class Resume:
             self._overtook = None
         if latest is None or self._phase >= self._phases:
             return False
-        session.window.discard()
-        cursor = latest.cursor()
-        index = cursor.match(budget, self._phase)
+        index = latest.cursor().match(budget, self._phase)
         if index is not None and index < self._phases - 1:
             self._phase = index + 1
-            if point := self._origin.earlier.get(index):
+            if point := self._source.earlier.get(index):
                 self._restore(point)
-            session.cursor.ending = "finish"  # however it ended then, it yields nothing now
+            cursor.ending = "finish"  # however it ended then, it yields nothing now
             return True
         self._restore(latest)
-        session.cursor.take_up(budget)
-        spent = session.cursor.is_spent(budget)
+        cursor.take_up(budget)
+        spent = cursor.is_spent(budget)
         if index is None and self._phase < self._phases - 1 and not spent:
             self._overtook = budget
         self._phase = self._phase + 1 if spent and index is None else self._phases
         if self._phase == self._phases:
             self._warn_about_untracked(latest)
-            if spent or not session.cursor.in_epoch:
-                self._arrive()
+            self.has_caught_up = spent or not cursor.in_epoch
         return True
 
-    def rewind(self, index: int) -> None:
-        """To the state that the code after this opening first ran with."""
-        session = self._session
-        self._tracked.rewind(session.openings[index])
-        session.cursor.step, session.cursor.batch = session.opening_counts[index]
+    def rewind_epoch(self) -> None:
+        """The head of the interrupted epoch is about to run again, and must see what it first saw."""
+        self._run_state.rewind(0)
+
+    def skip_finished_pass(self) -> bool:
+        """True for a pass that the epoch had completed. The code after it then sees what it first saw, too."""
+        if self._passes_skipped == self._cursor.passes:
+            return False
+        self._passes_skipped += 1
+        self._run_state.rewind(2 * self._passes_skipped)
+        return True
 
     def seek(self) -> None:
-        """The head has run again. Move the data, drop what the head did, and last of all set the generators."""
-        session, latest = self._session, self._origin.latest
-        assert latest and session.data
-        cursor = session.cursor
-        if (position := self._read_own(latest, "pass", None)) is not None:
-            session.carried.forget_assumptions()
-            self.rewind(-1)
-            if problem := session.data.resume(position):
-                session.auditor.data_differs = True
-                session.warn(f"The resume is not exact: {problem}")
-        self._restore(latest, carried=False)
-        cursor.step, cursor.batch = session.cursor.step, session.cursor.batch
-        session.cursor = cursor
-        session.window.discard()
-        self._arrive()
-
-    def require_arrival(self) -> None:
-        if self._session.retracing:
-            raise StateMismatch(
-                f"{self._session.view.path} was saved inside run.batches, which this epoch no longer reaches. "
-                "Either the loop has changed, or the code before run.batches decides by the weights, which are now "
-                "those of the middle of the epoch. Move that decision after run.batches."
-            )
+        """The head has run again. Moves the data, drops what the head did, and last of all sets the generators."""
+        run_state, latest = self._run_state, self._source.latest
+        assert latest and run_state.data_pass
+        taken_up = self._cursor.to_dict()  # with the budget that the script gives now
+        if (position := latest.read("pass", self._tracked, None)) is not None:
+            run_state.data_state.forget_assumptions()
+            run_state.rewind(-1)
+            if problem := run_state.data_pass.resume(position):
+                self._notices.data_not_exact(problem)
+        self._restore(latest, data_state=False)
+        self._cursor.load(taken_up | {"step": self._cursor.step, "batch": self._cursor.batch})
 
     def _upcoming(self) -> ResumePoint | None:
         if self._phase < self._phases - 1:
-            return self._origin.earlier.get(self._phase)
-        return self._origin.latest if self._phase < self._phases else None
+            return self._source.earlier.get(self._phase)
+        return self._source.latest if self._phase < self._phases else None
 
-    def _arrive(self) -> None:
-        self._session.retracing = False
-        self._session.previous = self._session.cursor.step, self._session.cursor.epoch
+    def _restore(self, point: ResumePoint, *, data_state: bool = True) -> None:
+        tracked = self._tracked
+        watch, self._edits = self._edits, None
+        message = watch.check(tracked.encode(), tracked.things) if watch else None
+        names = [name for name in tracked.things if name in point.checkpoint.parts]
+        tracked.restore(point.checkpoint, self._rank, names, point.own)
+        self._run_state.load(point, data_state=data_state)
+        if message:
+            # A `run.once` around the edit has had no effect, and should still be there when the user moves it.
+            self._run_state.once &= self._source.once()
+            self._notices.warn(message)
 
     def _saved_names(self, point: ResumePoint, things: Mapping[str, Any]) -> list[str]:
-        there, allowed = point.checkpoint.parts, self._session.options.allow_change
+        there, allowed = point.checkpoint.parts, self._allow_change
         if new := [name for name in things if name not in there and not config.is_allowed(name, allowed)]:
             raise StateMismatch(
                 f"{point.checkpoint.path} has no part {listing(new)}. Its parts are: {listing(there, 30)}. To go on "
@@ -148,33 +145,9 @@ class Resume:
         return [name for name in things if name in there]
 
     def _warn_about_untracked(self, point: ResumePoint) -> None:
-        allowed = self._session.options.allow_change
         dropped = [name for name in point.checkpoint.parts if name not in self._tracked.things]
-        if dropped := [name for name in dropped if not config.is_allowed(name, allowed)]:
-            self._session.warn(
+        if dropped := [name for name in dropped if not config.is_allowed(name, self._allow_change)]:
+            self._notices.warn(
                 f"The checkpoint holds {listing(dropped)}, which the script no longer tracks: it is not restored, and "
                 f"later checkpoints will lack it. If that is meant, add it to allow_change."
             )
-
-    def _restore(self, point: ResumePoint, *, carried: bool = True) -> None:
-        session, tracked, own = self._session, self._tracked, point.own
-        watch, self._edits = self._edits, None
-        message = watch.check(tracked.encode(), tracked.things) if watch else None
-        tracked.restore(point.checkpoint, [name for name in tracked.things if name in point.checkpoint.parts], own)
-        session.hooks.load_state_dict(self._read_own(point, "plugins", session.hooks.state_dict()))
-        session.cursor = point.cursor()
-        session.openings, session.opening_counts = list(own["openings"]), list(own["opening_counts"])
-        session.scores = point.checkpoint.step, dict(point.checkpoint.metrics)
-        if carried:
-            session.carried.load_state_dict(own["carried"])
-        generators.set_global_states(own["generators"])
-        if message:
-            # A `run.once` around the edit has had no effect, and should still be there when the user moves it.
-            session.once &= {*(self._origin.latest or point).own["once"], *self._origin.epilogue.get("once", ())}
-            session.warn(message)
-
-    def _read_own(self, point: ResumePoint, key: str, live: Any) -> Any:
-        rank = self._session.group.rank
-        with ArrayReader(point.checkpoint, rank) as reader:
-            saved = decode_part(point.checkpoint.part(OWN_PART, rank), reader)[key]
-            return Restorer(self._tracked, Restoration(str(point.checkpoint.path)), (key,)).plan_anew(saved, live)()

@@ -17,21 +17,21 @@ from pillion.store import dtypes
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 
 
-def go_back(tracked: Tracked, checkpoint: SavedCheckpoint, plugins: dict[str, Any]) -> dict[str, Any]:
+def go_back(tracked: Tracked, checkpoint: SavedCheckpoint, rank: int, plugins: dict[str, Any]) -> dict[str, Any]:
     """Changes all or nothing. Returns the states that the plugins had there; `plugins` has their present ones."""
     checkpoint.verify()
     parts = {name: part for name, part in tracked.encode().items() if name in checkpoint.parts}
     own = {name: part for name, part in parts.items() if name not in tracked.of_plugins}
     trained = {array.path[0] for _, array in health.watched(own)}
     shared = Restoration(str(checkpoint.path))
-    with ArrayReader(checkpoint, tracked.rank) as reader:
+    with ArrayReader(checkpoint, rank) as reader:
         plans = {}
         for name, part in parts.items():
-            saved = decode_part(checkpoint.part(name, tracked.rank), reader)
+            saved = decode_part(checkpoint.part(name, rank), reader)
             if name in own:
                 saved = _Selection(part, name in trained).of(saved)
             plans[name] = Restorer(tracked, shared, (name,), lenient=True).plan(saved, tracked.things[name])
-        states = decode_part(checkpoint.part(OWN_PART, tracked.rank), reader)["plugins"]
+        states = decode_part(checkpoint.part(OWN_PART, rank), reader)["plugins"]
         restore_states = Restorer(tracked, shared, ("plugins",)).plan_anew(states, plugins)
         for name, plan in plans.items():
             tracked.things[name] = plan()
@@ -40,7 +40,7 @@ def go_back(tracked: Tracked, checkpoint: SavedCheckpoint, plugins: dict[str, An
 
 
 class _Selection:
-    """Replaces what is to go on, in the saved tree of one part, with KEEP."""
+    """Marks with KEEP, in the saved tree of one part, the values that a rollback leaves as they are now."""
 
     def __init__(self, part: Part, trained: bool) -> None:
         self._part, self._trained = part, trained

@@ -1,66 +1,72 @@
-"""What is done once as training begins, and looked at again a few times while it is young."""
+"""What is done once as training begins, and looked at again a few times in its first steps."""
 
+import math
 from collections.abc import Mapping
 
 from pillion.run.checkpoints import grace
 from pillion.run.checkpoints.saver import Saver
-from pillion.run.session import Session
+from pillion.run.cursor import Cursor
+from pillion.run.record.notices import Notices
+from pillion.run.record.writer import Writer
 from pillion.state import digests
-from pillion.state.encode import LiveArray, Part
+from pillion.state.encode import Part
+from pillion.state.tracked import Tracked
 from pillion.store import files
 
 _REVIEWS = (1, 16, 256)
+"""Steps into a loop."""
 
 
 class StartupChecks:
-    def __init__(self, session: Session, saver: Saver) -> None:
-        self._session, self._checkpointer = session, saver.checkpointer
-        self._digests: dict[tuple[str, str], int] = {}
-        self._first_step = 0
-        self.review_at: float = float("inf")
+    """Gets the first save ready, and warns if it would outlast the grace time, or if nothing that is tracked trains."""
+
+    def __init__(self, cursor: Cursor, tracked: Tracked, saver: Saver, writer: Writer, notices: Notices) -> None:
+        self._cursor, self._tracked, self._saver, self._writer, self._notices = cursor, tracked, saver, writer, notices
+        self._first_step = self._marked_at = 0
+        self._marks: dict[str, int] = {}
+        """Of the tracked arrays, for as long as none has been seen to change."""
+        self.review_at = math.inf
 
     @files.without_collection()
     def begin(self) -> None:
         """The state is whole, and the loop is about to take its first step."""
-        session, parts = self._session, self._session.tracked.encode()
-        self._checkpointer.health.note_initial(parts)
-        arrays = _main_arrays(parts)
-        self._digests = dict(zip(arrays, digests.of_arrays(arrays.values()), strict=True))
-        self._first_step = session.cursor.step
-        self.review_at = self._first_step + _REVIEWS[0]
+        parts = self._tracked.encode()
+        self._saver.health.note_initial(parts)
+        self._first_step = self._marked_at = self._cursor.step
+        self._marks, self.review_at = _marks(parts, sampled=True), self._first_step + _REVIEWS[0]
         if not self._first_step:  # a resumed run saves later, and its restore has had the memory until now
-            self._checkpointer.prepare(parts)
-        if owner := session.attempt.owner:
-            owner.environment.update(session.tracked.parameter_counts(parts))
+            self._saver.prepare(parts)
+        self._writer.note_parameters(self._tracked.parameter_counts(parts))
 
     @files.without_collection()
     def review(self) -> None:
         """Optimizer state appears with the first update, so only now is the size of a checkpoint known."""
-        done = self._session.cursor.step - self._first_step
-        self.review_at = next((self._first_step + steps for steps in _REVIEWS if steps > done), float("inf"))
-        size = self._checkpointer.prepare(self._session.tracked.encode())
-        is_first = done == _REVIEWS[0] and self._session.group.rank == 0
-        if is_first and (message := grace.shortfall(self._session.attempt.folder.checkpoints, size)):
-            self._session.tell_once(message, self._session.warn)
+        done, parts = self._cursor.step - self._first_step, self._tracked.encode()
+        self.review_at = next((self._first_step + steps for steps in _REVIEWS if steps > done), math.inf)
+        size = self._saver.prepare(parts)
+        if done == _REVIEWS[0]:
+            if not self._saver.group.rank and (message := grace.shortfall(self._saver.pruner.root, size)):
+                self._notices.warn_once(message)
+            # Training nearly always shows in a few elements. Only where it does not are the arrays read whole.
+            has_changed = _marks(parts, sampled=True) != self._marks
+            self._marks, self._marked_at = {} if has_changed else _marks(parts), self._cursor.step
         if done >= _REVIEWS[-1]:
             self.require_change()
 
     @files.without_collection()
     def require_change(self) -> None:
-        before, self._digests = self._digests, {}
-        steps = self._session.cursor.step - self._first_step
+        before, self._marks = self._marks, {}
+        steps = self._cursor.step - self._first_step
         # After a resume, a few steps of accumulation or a pass's leftovers rightly change nothing.
-        if not before or not steps or (self._first_step and steps < _REVIEWS[1]):
+        if not before or self._cursor.step == self._marked_at or (self._first_step and steps < _REVIEWS[1]):
             return
-        arrays = _main_arrays(self._session.tracked.encode())
-        if arrays.keys() == before.keys() and all(
-            digests.of_arrays([array])[0] == before[key] for key, array in arrays.items()
-        ):
-            self._session.warn(
+        if _marks(self._tracked.encode()) == before:
+            self._notices.warn(
                 f"{steps} steps have run and no tracked array has changed, so the checkpoints hold no progress. Track "
                 "the objects that train, and assign new values to the namespace from run.track (s.params = ...)."
             )
 
 
-def _main_arrays(parts: Mapping[str, Part]) -> dict[tuple[str, str], LiveArray]:
-    return {(name, key): array for name, part in parts.items() for key, array in part.main_arrays().items()}
+def _marks(parts: Mapping[str, Part], *, sampled: bool = False) -> dict[str, int]:
+    arrays = {f"{name}/{key}": array for name, part in parts.items() for key, array in part.main_arrays().items()}
+    return dict(zip(arrays, digests.of_arrays(arrays.values(), sampled=sampled), strict=True))

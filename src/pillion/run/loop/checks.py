@@ -1,17 +1,62 @@
-"""What `run.check` hands to the plugins."""
+"""`run.check`, and the loss and gradients that it shows to the plugins."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pillion.errors import UsageError
+from pillion.events import Skip
 from pillion.frameworks import registry
 from pillion.frameworks.base import Gradient, careful_norm, dotted
+from pillion.group import Group
+from pillion.plugins.view import RunView
+from pillion.run.hooks import Hooks
+from pillion.run.ranks import collectives
 from pillion.run.record.metrics import to_number
+from pillion.run.stage import CATCHING_UP, LoopState
 from pillion.state.encode import encode
 from pillion.state.tracked import Tracked
+
+
+@dataclass
+class Checks:
+    """Asks the plugins whether an update may go ahead, and remembers the last step in which one might not."""
+
+    view: RunView
+    state: LoopState
+    tracked: Tracked
+    hooks: Hooks
+    group: Group
+    wake: Callable[[], None]
+    skipped_at: int = -1
+
+    def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
+        update = self._pending(loss, of, grad_norm)
+        reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
+        if self.group.size > 1 and any(failed for (failed,) in self.group.exchange([bool(reasons)])):
+            reasons = reasons or ["a plugin on another rank refused it"]
+        if reasons:
+            for hooks in self.tracked.framework_hooks():
+                hooks.skip_update(of)
+            self.skipped_at = self.state.stamp
+            self.wake()
+            if self.state.stage is not CATCHING_UP:
+                self.view.record(Skip(step=self.skipped_at, reason="; ".join(reasons)))
+        return not reasons
+
+    def before_update(self, name: str, optimizer: Any) -> None:
+        update = self._pending(None, optimizer, None)
+        for hook in self.hooks.on_update:
+            hook(self.view, update, name)
+
+    def _pending(self, loss: Any, of: Any, grad_norm: Any) -> "PendingUpdate":
+        if self.group.size > 1:
+            return SharedUpdate(self.group, self.tracked, loss, of, grad_norm)
+        return PendingUpdate(self.tracked, loss, of, grad_norm)
 
 
 class PendingUpdate:
@@ -67,3 +112,53 @@ class PendingUpdate:
             raise UsageError("run.check(of=...) takes an optimizer, a module or a tree of gradients, and got no array.")
         scale = self._tracked.loss_scale() or 1.0
         return [Gradient(dotted(array.path[1:] or array.path), array.value, scale) for array in arrays]
+
+
+class SharedUpdate(PendingUpdate):
+    """A `PendingUpdate` over several ranks, which exchange each figure when it is first asked for.
+
+    All get the same figures, so their plugins go on asking in the same order.
+    """
+
+    def __init__(self, group: Group, tracked: Tracked, loss: Any, of: Any, grad_norm: Any) -> None:
+        super().__init__(tracked, collectives.whole(loss), of, collectives.whole(grad_norm))
+        self._group = group
+        self._shares: dict[str, float] = {}
+        self._totals: dict[float, float | None] = {}
+        self._whole_norms: dict[float, dict[str, float]] = {}
+
+    @cached_property
+    def loss(self) -> float | None:
+        given = self._loss is not None
+        own = float(to_number(self._loss, "The loss given to run.check")) if given else 0.0
+        terms = [(value, weight) for value, weight in self._group.exchange([own, float(given)])]
+        return collectives.average(terms) if any(weight for _, weight in terms) else None
+
+    def norm(self, order: float = 2) -> float | None:
+        """The largest of the ranks' norms, which differ while gradients are accumulated without syncing."""
+        if order not in self._totals:
+            own = super().norm(order)
+            largest = float(np.max(self._group.exchange([-1.0 if own is None else own])))
+            self._totals[order] = None if largest < 0 else largest
+        return self._totals[order]
+
+    def norms(self, order: float = 2) -> dict[str, float]:
+        if order not in self._whole_norms:
+            found = dict(super().norms(order))
+            if self._shares:
+                pieces = np.array(self._group.exchange([found[name] for name in self._shares]))
+                weights = np.array(list(self._shares.values())) ** (1 / order)
+                found.update(zip(self._shares, (np.linalg.norm(pieces, order, axis=0) * weights).tolist(), strict=True))
+            self._whole_norms[order] = found
+        return self._whole_norms[order]
+
+    @cached_property
+    def _gradients(self) -> list[Gradient]:
+        """With each sharded gradient replaced by this rank's piece, where the framework needs that."""
+        found = []
+        for gradient in super()._gradients:
+            framework = registry.of_array(gradient.array)
+            if framework and (piece := framework.piece(gradient.array, self._group.size)):
+                gradient, self._shares[gradient.name] = gradient._replace(array=piece[0]), piece[1]
+            found.append(gradient)
+        return found

@@ -7,7 +7,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from pillion.errors import RankLost, UsageError
@@ -48,10 +48,11 @@ def _launch(channel: Channel) -> str:
 
 
 class KeyValueGroup:
+    """Several ranks as a `Group`. While it waits for a rank, it finds out whether that one is dead or has gone on."""
+
     def __init__(self, channel: Channel) -> None:
         self.rank, self.size = channel.rank, channel.size
-        self.progress: Callable[[], float] = lambda: 0.0
-        """How many boundaries this rank has come to. A rank that is further on cannot still make this one's call."""
+        self._progress = 0
         self._channel = channel
         self._prefix = f"pillion/{_launch(channel)}/{next(_runs)}/"  # one script may make several runs
         self._calls: collections.Counter[str] = collections.Counter()
@@ -82,6 +83,10 @@ class KeyValueGroup:
 
     def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         return self._channel.exchange(numbers) or gather(self, "run.check or run.mean", numbers)
+
+    def advance(self) -> None:
+        """This rank has come to a boundary, or left it. A rank that is further on cannot still make this one's call."""
+        self._progress += 1
 
     def hurry(self) -> None:
         self._hurried = True
@@ -127,7 +132,7 @@ class KeyValueGroup:
     def _keep_reporting(self) -> None:
         with contextlib.suppress(RankLost):
             for beat in itertools.count():
-                self.put(f"status/{self.rank}", [beat, self.progress()])
+                self.put(f"status/{self.rank}", [beat, self._progress])
                 if self._left.wait(_STATUS_EVERY):
                     return
 
@@ -155,7 +160,7 @@ class KeyValueGroup:
             return RankLost("This rank has left the run.")
         if reason := self.peek(f"left/{rank}"):
             return RankLost(f"Rank {rank} has left the run ({json.loads(reason)}). {rule * is_call}".strip())
-        if is_call and status and json.loads(status)[1] > self.progress():
+        if is_call and status and json.loads(status)[1] > self._progress:
             return UsageError(f"Rank {self.rank} called {topic}, and rank {rank} went on without it. {rule}")
         if status is None and waited > JOIN_TIMEOUT:
             return UsageError(

@@ -7,28 +7,35 @@ at one boundary is honoured at that boundary, and one that a single rank makes i
 
 import itertools
 import threading
+from typing import Any
 
 from pillion.errors import PillionError
+from pillion.group import Group, gather
 from pillion.run.ranks.keyvalue import KeyValueGroup
 
 
+def meetings_of(group: Group) -> "Meetings | None":
+    return Meetings(group) if isinstance(group, KeyValueGroup) else None
+
+
 class Meetings:
+    """Owns the thread that votes for this rank, and knows at which boundary the ranks will next meet."""
+
     def __init__(self, group: KeyValueGroup) -> None:
         self._group = group
         self._changed = threading.Condition()
         self._next = 0
         """The first boundary that this rank has not passed."""
-        self._waiting = self._calling = self._voting = self._closed = False
+        self._calling = self._voting = self._closed = False
         self._meeting: int | None = None
         self._error: PillionError | None = None
         self._poll_every = 0.05 * max(1, group.size / 64)  # which bounds the load on the store
-        group.progress = lambda: self._next + self._waiting / 2
         threading.Thread(target=self._keep_voting, name="pillion-meetings", daemon=True).start()
 
     def is_meeting(self, has_request: bool) -> bool:
         """Called at every boundary, on every rank."""
         with self._changed:
-            self._waiting = True
+            self._group.advance()
             while self._voting or (has_request and self._meeting is None):
                 if self._error:
                     raise self._error
@@ -36,11 +43,16 @@ class Meetings:
                 self._changed.notify_all()
                 self._changed.wait(0.05)
             here = self._meeting == self._next
-            self._next, self._waiting = self._next + 1, False
+            self._next += 1
+            self._group.advance()
             if here:
                 self._meeting = None
                 self._changed.notify_all()
             return here
+
+    def exchange(self, value: Any) -> list[Any]:
+        """At a meeting: every rank's value."""
+        return gather(self._group, "meeting", value)
 
     def close(self) -> None:
         with self._changed:

@@ -31,6 +31,8 @@ _DISTRIBUTION = re.compile(r"([^-]+)-([^-]+?)(?:-py[0-9.]+)?\.(?:dist|egg)-info"
 
 
 class Environment:
+    """Writes an attempt's `environment.json`, its `git.diff` and its copy of the user's code."""
+
     def __init__(self, attempt: Path) -> None:
         self._attempt = attempt
         self._sources = Sources(attempt / "code")

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from pillion.errors import StorageError, UsageError, warn
 from pillion.events import Media, Scores
 from pillion.frameworks import registry
 from pillion.frameworks.base import Pending
-from pillion.run.attempt import Unrecorded
 from pillion.run.record.media import Loggable, Text
+from pillion.run.record.writer import NoJournal
 from pillion.store import limits
 from pillion.store.journal import Journal
 
@@ -86,7 +86,7 @@ class _Several(Pending):
 
 
 class Values(Mapping[str, float]):
-    """A closed window, as plugins see it."""
+    """The metrics of a closed `Window`, as plugins see them. Reading one that is on a device waits for it."""
 
     __slots__ = ("_values",)
 
@@ -111,9 +111,13 @@ class Values(Mapping[str, float]):
 
 
 class Window:
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    """Holds what is logged and scored between two boundaries, until `close` sends it to the journal."""
+
+    def __init__(self, journal: Journal | NoJournal, folder: Path | None, logged_before: Iterable[str] = ()) -> None:
+        self._journal, self.folder = journal, folder
         """Where media go. None on the ranks that keep no journal."""
+        self.logged_before = set(logged_before)
+        """Names that the code after the last loop has already logged, in an earlier attempt."""
         self.values: dict[str, Any] = {}
         self.media: list[Media] = []
         self.scored: set[str] = set()
@@ -151,7 +155,7 @@ class Window:
 
     def add_scores(self, metrics: Mapping[Any, Any]) -> dict[str, float]:
         """Waits for the values, and returns them by their flat names."""
-        own = Window(self.folder)
+        own = Window(self._journal, self.folder)
         own.add(metrics)
         for name, value in own.values.items():
             self.values[name] = _combined(self.values[name], value, name) if name in self.values else value
@@ -167,8 +171,11 @@ class Window:
         self.media = [each for each in self.media if names is not None and each.name not in names]
         self.scored &= self.values.keys()
 
-    def close(self, step: int, journal: Journal | Unrecorded) -> Values:
-        values, self.values = self.values, {}
+    def discard_repeats(self) -> None:
+        self.discard(self.logged_before)
+
+    def close(self, step: int) -> Values:
+        journal, values, self.values = self._journal, self.values, {}
         if not self.scored and not self.media:
             journal.append_metrics(step, time.time(), values)
             return Values(values)

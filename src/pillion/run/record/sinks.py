@@ -18,6 +18,8 @@ _LONGEST_BACKOFF = 60.0
 
 
 class SinkFeeder:
+    """The thread that hands one sink its events, tries again after a failure, and warns of the first."""
+
     def __init__(self, sink: Sink, journal: Journal, warn: Callable[[str], None]) -> None:
         self._sink, self._journal, self._warn = sink, journal, warn
         self._unsent: list[Event] = []

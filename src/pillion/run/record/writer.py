@@ -6,41 +6,88 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pillion import console
 from pillion.errors import UsageError
-from pillion.events import Event, Position, Start
+from pillion.events import End, Event, Position, Start
 from pillion.history import verify
 from pillion.plugins.base import Sink
+from pillion.run.options import Options
 from pillion.run.record import naming, sinks
 from pillion.run.record.environment import Environment
 from pillion.state import config as configs
 from pillion.store import commit, files, lineage
-from pillion.store.journal import Journal
-
-if TYPE_CHECKING:
-    from pillion.run.attempt import Options
+from pillion.store.journal import Journal, Mark
 
 _PULSE_EVERY = 0.25
 _POSITION_EVERY = 0.75
 _BEAT_EVERY = 3.0
 
+Warn = Callable[[str], None]
 
-class Ownership:
-    def __init__(self, options: "Options") -> None:
+
+class NoJournal:
+    """Stands in for the journal on the ranks other than 0."""
+
+    def append(self, event: Event) -> None: ...
+
+    def append_metrics(self, step: int, when: float, values: dict[str, Any]) -> None: ...
+
+    def mark(self) -> Mark:
+        return Mark()
+
+    def flush(self) -> None: ...
+
+    sync = flush
+
+
+class Writer:
+    """What an attempt does to its folder. This base does nothing, and serves the ranks other than 0."""
+
+    journal: Journal | NoJournal = NoJournal()
+    code = ""
+    """A digest of the user's source files."""
+
+    def claim(self) -> Any:
+        """Locks the folder and checks the config. Returns what the other ranks need to know."""
+
+    def open_attempt(self, step: int, parent: dict[str, Any] | None, warn: Warn) -> Any:
+        """Begins the journal. Returns the attempt's number."""
+
+    def start_threads(self, position: Callable[[], Position | None], pause: Callable[[], None], warn: Warn) -> None:
+        """One for each sink, and the pulse: it beats for the lock, records the position, and hears `pillion pause`."""
+
+    def announce(self, step: int | None, *, trains: bool) -> None:
+        """Says, once, where the run starts. `step` is None for a new one."""
+
+    def note_parameters(self, counts: dict[str, dict[str, int]]) -> None: ...
+
+    def stop_pulsing(self) -> None: ...
+
+    def close(self, last: End, *, hurry: bool) -> None: ...
+
+    def withdraw(self) -> None:
+        """Leaves no trace of an attempt that was refused before it trained."""
+
+
+class FolderWriter(Writer):
+    """Rank 0's. It owns the lock, the journal, the record of the environment, and the sinks' threads."""
+
+    def __init__(self, options: Options) -> None:
         self._options, self._folder = options, options.folder
         self._undo = contextlib.ExitStack()
         self._closing = threading.Event()
         self._pulse: threading.Thread | None = None
         self._feeders: list[sinks.SinkFeeder] = []
-        existed = os.path.exists(self._folder.path)
-        self._lock = self._folder.lock()
-        self._undo.callback(self._folder.unlock, remove_folder=not existed)
-        self.notes: list[str] = []
-        """For the line that announces the start."""
+        self._notes: list[str] = []
+        self._announced = False
 
     def claim(self) -> dict[str, Any]:
-        """Returns what the other ranks need to know."""
+        existed = os.path.exists(self._folder.path)
+        self._lock = self._folder.lock()
+        self._undo.callback(lambda: self._lock.release())
+        self._undo.callback(self._folder.unlock, remove_folder=not existed)
         folder, options = self._folder, self._options
         # A job that its launcher restarts goes on with the run that it began, whatever it was first told.
         restarted = naming.is_restart() or naming.is_own(folder, options.launch)
@@ -53,30 +100,33 @@ class Ownership:
                 'continue that run, or resume="fresh" to move it aside.'
             )
         if folder.holds_run() and options.resume == "fresh" and not own:
-            self.notes.append(f"the old one is now {folder.move_aside()}")
+            self._notes.append(f"the old one is now {folder.move_aside()}")
             old, self._lock = self._lock, folder.lock()
             old.close()
         if not folder.holds_run():
             folder.create(options.config, options.launch)
             self._undo.callback(folder.unmake)
         record, segments = folder.record(), lineage.segments(folder)
-        self.previous = segments[-1].start if segments else None
-        known = self.previous.config if self.previous else record["config"]
+        self._previous = segments[-1].start if segments else None
+        known = self._previous.config if self._previous else record["config"]
         changes = configs.check(folder.path, known, options.config, options.allow_change)
-        self.notes += [f"{key}: {configs.show(old)} -> {configs.show(new)}" for key, old, new in changes[:4]]
+        self._notes += [f"{key}: {configs.show(old)} -> {configs.show(new)}" for key, old, new in changes[:4]]
         config_changed = bool(configs.changes(record["config"], options.config))
         return {"path": str(folder.path), "id": record["id"], "config_changed": config_changed}
 
-    def open_attempt(self, step: int, parent: dict[str, Any] | None, warn: Callable[[str], None]) -> int:
+    def open_attempt(self, step: int, parent: dict[str, Any] | None, warn: Warn) -> int:
         folder = self._folder
         commit.sweep(folder.checkpoints)
         folder.sweep()
         self._number = number = folder.claim_attempt()
         self._undo.callback(folder.withdraw, number)
-        self.environment = Environment(folder.attempt(number))
-        path, code = folder.journal(number), self.environment.code
+        self._environment = Environment(folder.attempt(number))
+        path = folder.journal(number)
+        self.code = code = self._environment.code
         with files.explained("write", path):
-            self.journal = Journal(path, lambda error: warn(f"Could not write {path}: {error}. It is tried again."))
+            self.journal: Journal = Journal(
+                path, lambda error: warn(f"Could not write {path}: {error}. It is tried again.")
+            )
             self._undo.callback(self._close_journal_quietly)
             self.journal.append(Start(step=step, attempt=number, parent=parent, config=self._options.config, code=code))
             self.journal.flush()
@@ -84,15 +134,31 @@ class Ownership:
             warn(f"{damage} Training goes on, since only the record of past steps is hit.")
         return number
 
-    def begin(
-        self, position: Callable[[], Position | None], pause: Callable[[], None], warn: Callable[[str], None]
-    ) -> None:
+    def start_threads(self, position: Callable[[], Position | None], pause: Callable[[], None], warn: Warn) -> None:
         given = [each for each in self._options.plugins if isinstance(each, Sink)]
         self._feeders = [sinks.SinkFeeder(each, self.journal, warn) for each in given]
         self._pulse = threading.Thread(
             target=self._keep_pulsing, args=(position, pause), name="pillion-pulse", daemon=True
         )
         self._pulse.start()
+
+    def announce(self, step: int | None, *, trains: bool) -> None:
+        if self._announced:
+            return
+        self._announced, name = True, self._folder.shown
+        changed = self._previous and self._previous.code != self.code
+        notes = [*self._notes, *(["the code has changed since"] if changed else [])]
+        if step is None:
+            line = f"new run in {name}" + (", which had no resume point yet" if self._previous else "")
+        elif trains:
+            line = f"resumed {name} at step {step}"
+        else:
+            line = f"{name} has already finished, at step {step}"
+            notes += [] if changed else ["same code"]
+        console.say(line + (f" ({'; '.join(notes)})" if notes else ""))
+
+    def note_parameters(self, counts: dict[str, dict[str, int]]) -> None:
+        self._environment.update(counts)
 
     def _keep_pulsing(self, position: Callable[[], Position | None], pause: Callable[[], None]) -> None:
         request = self._folder.pause_request(self._number)
@@ -113,8 +179,13 @@ class Ownership:
         if self._pulse:
             self._pulse.join()
 
-    def close(self, last: Event, *, hurry: bool) -> None:
+    def close(self, last: End, *, hurry: bool) -> None:
         try:
+            if last.epilogue:  # a rerun's history branches off here, after what the code behind the loops has logged
+                mark = self.journal.mark()
+                with contextlib.suppress(OSError):
+                    self.journal.flush()
+                last.epilogue.update(event=mark.event, offset=mark.offset)
             self.journal.append(last)
             with files.explained("write", self._folder.journal(self._number)):
                 self.journal.close()
@@ -123,10 +194,8 @@ class Ownership:
             self._lock.release()
 
     def withdraw(self) -> None:
-        """Leave no trace of an attempt that was refused before it trained."""
         sinks.close_all(self._feeders)
         self._undo.close()
-        self._lock.release()
 
     def _close_journal_quietly(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,88 @@
+"""What the script, plugins, signal handlers and threads leave for the next boundary."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from pillion.run.cursor import Ending
+from pillion.run.ranks.meetings import Meetings
+
+
+@dataclass
+class Requests:
+    """What one rank wants done at a boundary or, added up, what all ranks will do."""
+
+    save: bool = False
+    pause: bool = False
+    ending: Ending | None = None
+    reason: str | None = None
+    """For an early stop."""
+    proposals: dict[str, Any] = field(default_factory=dict)
+    """What plugins want all ranks to agree on."""
+    bad_save: bool = False
+    """A save has failed or found ruined weights, which the ranks have to deal with together."""
+
+    def add(self, other: "Requests") -> None:
+        self.save, self.pause = self.save or other.save, self.pause or other.pause
+        self.bad_save |= other.bad_save
+        self.proposals = other.proposals | self.proposals
+        if other.ending and self.ending != "stop":
+            self.ending, self.reason = other.ending, other.reason or self.reason
+
+
+class Inbox:
+    """Collects requests until `Loop` takes them. Asking is safe from any thread, and from a signal handler."""
+
+    def __init__(self) -> None:
+        self.requests = Requests()
+        self.has_news = False
+        """The one flag that an ordinary step has to look at."""
+        self._agreed: dict[str, Any] = {}
+
+    def wake(self) -> None:
+        """Have the next boundary look at the requests, the warnings and the finished saves."""
+        self.has_news = True
+
+    def ask(
+        self, *, save: bool = False, pause: bool = False, ending: Ending | None = None, reason: str | None = None
+    ) -> None:
+        requests = self.requests  # only what is asked for is written, since another thread may be asking too
+        if save:
+            requests.save = True
+        if pause:
+            requests.pause = True
+        if ending and requests.ending != "stop":
+            requests.ending = ending
+        if reason:
+            requests.reason = reason
+        self.has_news = True
+
+    def propose(self, name: str, proposal: Any) -> Any:
+        """Returns what the ranks agreed on under this name at the last boundary, if anything."""
+        if proposal and name not in self._agreed:
+            self.requests.proposals[name] = proposal
+        return self._agreed.get(name)
+
+    def clear_news(self) -> None:
+        self.has_news = False
+
+    def drop_save(self) -> None:
+        self.requests.save = False
+
+    def take(self) -> Requests:
+        """A pause stays asked for, since it ends the attempt."""
+        requests = self.requests
+        taken = replace(requests)
+        requests.save, requests.ending, requests.proposals = False, None, {}
+        return taken
+
+    def take_together(self, meetings: Meetings, *, bad_save: bool, is_last: bool) -> Requests | None:
+        """The requests of all ranks, the same on each. None at a boundary where they do not meet."""
+        own, self._agreed = self.requests, {}
+        if not meetings.is_meeting(bool(own.save or own.pause or own.ending or own.proposals or bad_save or is_last)):
+            return None
+        agreed = Requests()
+        for each in meetings.exchange(asdict(replace(self.take(), bad_save=bad_save))):
+            agreed.add(Requests(**each))
+        self._agreed = agreed.proposals
+        self.ask(pause=agreed.pause, reason=agreed.reason)
+        return agreed
