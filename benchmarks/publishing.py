@@ -14,7 +14,7 @@ from rich.table import Table
 BEGIN, END = "<!-- make bench writes from here -->", "<!-- to here -->"
 HEADLINES = {"checkpoint": "torch.save", "step": "Ignite", "guards": "`get_total_norm`"}
 """The README shows the first row of these scripts, each beside one peer."""
-ORDER = ("checkpoint", "ranks", "step", "logging", "transformer", "guards", "capture", "seek", "reading", "growth")
+ORDER = "checkpoint resume ranks step logging transformer guards capture seek reading growth".split()  # noqa: SIM905
 HEADINGS = ("Work", "pillion", "The machine's limit", "Beside it", "Target")
 PACKAGES = (
     "torch jax orbax-checkpoint safetensors pytorch-ignite lightning accelerate torchdata tensorboard wandb trackio "

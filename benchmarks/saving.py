@@ -13,7 +13,7 @@ import psutil
 from measuring import timed
 
 import pillion
-from pillion.run.checkpoints.edits import EditWatch
+from pillion.run.checkpoints.restored import Restored
 from pillion.run.checkpoints.run_state import RunState
 from pillion.state import snapshot
 from pillion.state.shares import Share
@@ -58,7 +58,7 @@ STAGES = {
     "writing and syncing, on threads": (commit, "_write_files"),
     "verifying, from the disk": (SavedCheckpoint, "verify_together"),
     "filling the tensors, from the page cache": (Tracked, "restore"),
-    "hashing them, to notice an edit before the loop": (EditWatch, "note"),
+    "hashing them, to see what set-up code changes": (Restored, "_note"),
 }
 
 

@@ -1,5 +1,6 @@
 """What pillion needs from a framework. A new framework implements these and adds a line to `registry.py`."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -95,6 +96,9 @@ class Context(Protocol):
     """What adapters see of the run whose state is saved or restored."""
 
     def hooks_of(self, framework: str) -> Any: ...
+
+    def began_bare(self, path: Path) -> bool:
+        """Whether the container there held no other one when the script tracked it."""
 
 
 class Planner(Protocol):
@@ -302,6 +306,10 @@ class Framework(ABC):
     @abstractmethod
     def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
         """A new array, placed where `like` is."""
+
+    def clone(self, array: Any) -> Any:
+        """A copy on the same device."""
+        return copy.deepcopy(array)
 
     def overwrite(self, saved: SavedArray, live: Any) -> Any:
         """Restore into an array of the same shape and dtype, in place if possible."""

@@ -16,7 +16,7 @@ from pillion.state.encode import FACTORIES
 from pillion.store import dtypes, limits
 from pillion.store.checkpoint import ArrayReader
 from pillion.store.forms import Malformed, require
-from pillion.store.manifest import PartRecord
+from pillion.store.manifest import ArrayRecord, PartRecord
 
 KEEP: Any = type("Keep", (), {})()
 """In an epoch's start: this value was not recorded, and the live one stays."""
@@ -43,12 +43,14 @@ def decode_part(record: PartRecord, reader: ArrayReader) -> Any:
     def array(key: str) -> SavedArray:
         entry = record["arrays"][key]
         spec = ArraySpec(entry["dtype"], tuple(entry["shape"]), entry.get("traits", {}))
-        first = entry["chunks"][0]
-        return SavedArray(
-            spec, entry["framework"], (first["file"], first["key"]), functools.partial(reader.read_into, entry)
-        )
+        return SavedArray(spec, entry["framework"], identity_of(entry), functools.partial(reader.read_into, entry))
 
     return _Decoder(array, "whole").run(record["structure"])
+
+
+def identity_of(array: ArrayRecord) -> tuple[str, str]:
+    """Equal for arrays that were tied when they were saved."""
+    return array["chunks"][0]["file"], array["chunks"][0]["key"]
 
 
 def decode(structure: Any, array: Callable[[str], SavedArray] | None = None) -> Any:
@@ -108,8 +110,10 @@ class _Decoder:
             return _COLLECTIONS[kind](self._items(value, depth))
         if kind == "deque":
             return collections.deque(self._items(value, depth), node["maxlen"])
-        if kind == "numbers":
-            return self._packed(value, depth).tolist()
+        if kind == "columns":
+            return self._rows(node, depth)
+        if kind in ("numbers", "scalars"):
+            return self._packed(value, depth).tolist() if kind == "numbers" else list(self._packed(value, depth))
         if kind in ("bytes", "bytearray"):
             data = bytes.fromhex(value) if isinstance(value, str) else self._packed(value, depth).tobytes()
             return data if kind == "bytes" else bytearray(data)
@@ -118,7 +122,10 @@ class _Decoder:
     def _mapping(self, node: dict[str, Any], depth: int) -> Any:
         kind, value = node["is"], node["value"]
         mapping = _MAPPINGS[kind]() if kind in _MAPPINGS else collections.defaultdict(FACTORIES.get(node["factory"]))
-        if isinstance(value, dict):
+        if "keys" in node:
+            for key, item in zip(self._items(node["keys"], depth + 1), self._items(value, depth + 1), strict=True):
+                mapping[key] = item
+        elif isinstance(value, dict):
             for key, item in value.items():
                 mapping[key] = self._node(item, depth + 1)
         else:
@@ -126,8 +133,16 @@ class _Decoder:
                 mapping[self._node(key, depth + 1)] = self._node(item, depth + 1)
         return mapping
 
+    def _rows(self, node: dict[str, Any], depth: int) -> list[Any]:
+        rows = zip(*(self._items(each, depth + 1) for each in node["value"]), strict=True)
+        if node["of"] in ("tuple", "list"):
+            return list(rows if node["of"] == "tuple" else map(list, rows))
+        require(node, {"of": str, "keys": [str], str: object}, "columns")
+        named = [dict(zip(node["keys"], row, strict=True)) for row in rows]
+        return named if node["of"] == "dict" else [SavedObject("namedtuple", node["of"], each, None) for each in named]
+
     def _items(self, node: Any, depth: int) -> list[Any]:
-        if not isinstance(node, list) and node["is"] != "numbers":
+        if not isinstance(node, list) and node["is"] not in ("numbers", "scalars", "columns"):
             raise Malformed("has no list of items", "a collection")
         items: list[Any] = self._node(node, depth)
         return items

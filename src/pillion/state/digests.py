@@ -28,8 +28,16 @@ def by_path(name: str, part: Part) -> dict[str, int]:
     """One for each array, and under the part's name one for all its plain values."""
     arrays = {dotted(array.path): array for array in part.arrays.values() if "_extras" not in array.path}
     found = dict(zip(arrays, of_arrays(arrays.values()), strict=True))
-    plain = xxhash.xxh3_64_intdigest(pydantic_core.to_json(without_extras(part.structure)))
-    return {**found, name: plain ^ found.get(name, 0)}
+    return {**found, name: of_plain_values(part) ^ found.get(name, 0)}
+
+
+def of_plain_values(part: Part) -> int:
+    return of_structure(without_extras(part.structure))
+
+
+def of_structure(structure: Any) -> int:
+    """By its text, since 1 == 1.0 == True."""
+    return xxhash.xxh3_64_intdigest(pydantic_core.to_json(structure))
 
 
 def signature(part: Part) -> str:

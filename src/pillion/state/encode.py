@@ -4,7 +4,7 @@ import base64
 import collections
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from pillion.errors import Untrackable
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING, Adapter, ArraySpec, Context, Framework, Path, Role, dotted
+from pillion.state import columns
 from pillion.state.adapters import adapter_for, type_name
 from pillion.store import dtypes, limits
 
@@ -157,14 +158,44 @@ class Encoder:
         kinds = set(map(type, values)) if len(values) >= _PACK_FROM else set()
         if kinds == {float} or (kinds == {int} and -(1 << 63) <= min(values) <= max(values) < 1 << 63):
             return {"is": "numbers", "value": self.packed(np.array(values, kinds.pop()), path)}
+        if kinds and kinds <= columns.SCALARS:
+            return list(map(self.node, values, itertools.repeat(path)))
+        if len(kinds) == 1 and self.is_bulk(values, path):
+            return self.column(values, path)
         return [self.node(item, (*path, index)) for index, item in enumerate(values)]
+
+    def is_bulk(self, values: Collection[Any], path: Path) -> bool:
+        """Lists and dicts that the script put there itself are left as they are, since it may still refer to them."""
+        if len(values) < columns.FROM or len(self._ancestors) + columns.DEPTH > limits.DEPTH:
+            return False
+        return columns.is_plain(values, mutable=self.context.began_bare(path))
+
+    def column(self, values: Collection[Any], path: Path) -> Any:
+        """Plain values. Where they are rows of one shape, each of their columns is encoded so in turn."""
+        kind = kinds.pop() if len(kinds := set(map(type, values))) == 1 else object
+        if kind is bool or (issubclass(kind, np.generic) and np.dtype(kind).name in dtypes.KNOWN):
+            node = {"is": "numbers" if kind is bool else "scalars", "value": self.packed(np.array(values, kind), path)}
+        elif split := columns.split(values, kind):
+            node = {"is": "columns", "of": kind.__name__ if kind in (tuple, list, dict) else type_name(kind)}
+            node["keys"] = list(split)
+            node["value"] = [self.column(each, (*path, "*", key)) for key, each in split.items()]
+        elif kind in columns.SCALARS or kind is object:
+            return self.items(values, path)
+        else:
+            return [self.node(item, (*path, index)) for index, item in enumerate(values)]
+        self.part.features.add(columns.FEATURE)
+        return node
 
     def mapping(self, value: dict[Any, Any], path: Path) -> Any:
         node: dict[str, Any] = {"is": _MAPPINGS.get(type(value), "dict")}
         if isinstance(value, collections.defaultdict):
             node["is"] = "defaultdict"
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is value.default_factory), None)
-        if set(map(type, value)) <= {str} and _is_utf8("".join(value)):
+        if self.is_bulk(value.values(), path) and columns.is_plain(value, mutable=False, as_keys=True):
+            self.part.features.add(columns.FEATURE)
+            node["keys"] = self.column(list(value), (*path, "keys"))
+            node["value"] = self.column(list(value.values()), path)
+        elif set(map(type, value)) <= {str} and _is_utf8("".join(value)):
             members = self.many_arrays(value, path) if len(value) >= _MANY else None
             node["value"] = members or {key: self.node(item, (*path, key)) for key, item in value.items()}
         else:
@@ -258,6 +289,9 @@ class _EpochStartEncoder(Encoder):
 
     def many_arrays(self, value: dict[str, Any], path: Path) -> None:
         return None
+
+    def is_bulk(self, values: Collection[Any], path: Path) -> bool:
+        return False
 
     def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
         if (state := adapter.epoch_start(value, self.context)) is MISSING:

@@ -4,15 +4,19 @@ import collections
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pillion.errors import StateMismatch, Untrackable, listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING, Context, Framework, Path, SavedArray, SavedObject, Thunk, dotted
+from pillion.state import columns
 from pillion.state.adapters import adapter_for, adapter_named, type_name
 from pillion.state.decode import KEEP
+
+Intact = Mapping[Hashable, Mapping[Hashable, Any]]
+"""By a saved array's identity and then by their own, the live arrays that hold its values already."""
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Restoration:
     of_epoch_start: bool = False
     replaced: set[tuple[str, int]] = field(default_factory=set)
     """By path and id, the objects that training put others in the place of. The script may still use them."""
+    intact: Intact = field(default_factory=dict)
     fallible: set[str] = field(default_factory=set)
     """Parts whose restore runs the user's own code."""
     claims: dict[Hashable, Any] = field(default_factory=dict)
@@ -125,10 +130,11 @@ class Restorer:
         def counterpart(key: Any) -> Any:
             return live[key] if key in live else factory() if factory and isinstance(saved[key], dict) else MISSING
 
-        items = {key: self.plan(value, counterpart(key), key) for key, value in saved.items()}
+        needs_plans = not _needs_no_plan(saved.values(), live.values(), mutable=factory in (None, list))
+        items = {key: self.plan(value, counterpart(key), key) for key, value in saved.items() if needs_plans}
 
         def restore() -> Any:
-            values = {key: item() for key, item in items.items()}
+            values = {key: item() for key, item in items.items()} if needs_plans else dict(saved)
             custom = type(live) is not dict and type(saved) in (dict, collections.defaultdict)
             target = copy.copy(live if custom else saved) if self.anew else live
             target.clear()
@@ -141,19 +147,28 @@ class Restorer:
     def plan_sequence(self, saved: Any, live: Any) -> Thunk:
         if not self.lenient and len(live) not in (0, len(saved)) and _is_weighty(live):
             raise self.mismatch(f"has {len(live)} items, and was saved with {len(saved)}")
-        numbers = set(map(type, saved)) <= {int, float}  # a long history needs no plan for each item
-        pairs = zip(() if numbers else saved, itertools.chain(live, itertools.repeat(MISSING)), strict=False)
-        plans = [self.plan(item, counterpart, index) for index, (item, counterpart) in enumerate(pairs)]
-
-        def items() -> list[Any]:
-            return list(saved) if numbers else [plan() for plan in plans]
-
+        items = self._plan_items(saved, live)
         if isinstance(saved, tuple):
             kind = type(live) if type(live).__name__ == "Size" else tuple
             return lambda: kind(items())
         if self.anew or not isinstance(live, type(saved)):
             return lambda: items() if isinstance(saved, list) else collections.deque(items(), saved.maxlen)
         return lambda: _refill(live, items())
+
+    def _plan_items(self, saved: Any, live: Any) -> Callable[[], list[Any]]:
+        if _needs_no_plan(saved, live):
+            return lambda: list(saved)
+        if _are_records(saved) and _needs_no_plan([each.state for each in saved], live):
+            first = self.plan(saved[0], next(iter(live), MISSING), 0)
+
+            def records() -> list[Any]:
+                kind = type(first())
+                return [tuple.__new__(kind, map(each.state.get, kind._fields)) for each in saved]
+
+            return records
+        pairs = zip(saved, itertools.chain(live, itertools.repeat(MISSING)), strict=False)
+        plans = [self.plan(item, counterpart, index) for index, (item, counterpart) in enumerate(pairs)]
+        return lambda: [plan() for plan in plans]
 
     def _array(self, saved: SavedArray, live: Any) -> Thunk:
         framework = registry.of_array(live)
@@ -168,6 +183,9 @@ class Restorer:
         fits = spec is not None and (spec.shape, spec.dtype) == (saved.spec.shape, saved.spec.dtype)
         if spec and not fits and not self.lenient:
             raise self.mismatch(f"is {spec}, and was saved as {saved.spec}")
+        is_intact = fits and (held := self.shared.intact.get(saved.identity)) and framework.identity(live) in held
+        if is_intact and not framework.mutable:
+            return lambda: live
         if (
             self.anew
             or self._was_replaced(live)
@@ -182,7 +200,7 @@ class Restorer:
             and not self.shared.of_epoch_start
         ):
             return self._new_array(saved, live)
-        fill = _Once(lambda: framework.overwrite(saved, live))
+        fill = _Once(lambda: live if is_intact else framework.overwrite(saved, live))
         self.shared.homes.setdefault(saved.identity, fill)
         return fill
 
@@ -191,7 +209,9 @@ class Restorer:
             if not registry.installed(saved.framework):
                 raise self.mismatch(f"was saved from {saved.framework}, which is not installed")
             framework = registry.named(saved.framework)
-        build = _Once(lambda: framework.build(saved, like))
+        held = next(iter(self.shared.intact.get(saved.identity, {}).values()), None)
+        can_copy = registry.of_array(held) is framework
+        build = _Once(lambda: framework.clone(held) if can_copy else framework.build(saved, like))
         if not framework.mutable:  # donation needs each array to have a buffer of its own
             return build
         return lambda: self.shared.homes.setdefault(saved.identity, build)()
@@ -231,6 +251,19 @@ class _Once:
 
 
 _SEQUENCES = (list, tuple, collections.deque)
+
+
+def _needs_no_plan(saved: Collection[Any], live: Collection[Any], *, mutable: bool = True) -> bool:
+    """Whether the saved values can be taken as they were decoded: they are plain, and no live one is to be filled."""
+    return columns.is_plain(saved, mutable=mutable) and columns.is_plain(live, mutable=False)
+
+
+def _are_records(saved: Any) -> bool:
+    """Whether they are all named tuples of one class."""
+    if set(map(type, saved)) != {SavedObject}:
+        return False
+    form = "namedtuple", saved[0].type
+    return all((each.kind, each.type) == form and each.state.keys() == saved[0].state.keys() for each in saved)
 
 
 def _is_weighty(value: Any) -> bool:

@@ -15,7 +15,7 @@ from pillion.state import digests
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_epoch_start
 from pillion.state.encode import Part, encode, encode_epoch_start, object_settings
-from pillion.state.restore import Restoration, Restorer
+from pillion.state.restore import Intact, Restoration, Restorer
 from pillion.store import files
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 
@@ -91,6 +91,10 @@ class Tracked:
     def framework_hooks(self) -> list[FrameworkHooks]:
         return [self.hooks_of(framework.name) for framework in registry.active()]
 
+    def began_bare(self, path: Path) -> bool:
+        ids = self._first_ids.get(path[0])
+        return ids is not None and not any(each[:-1] == path for each in ids)
+
     def loss_scale(self) -> float | None:
         return next((scale for each in self._hooks.values() if (scale := each.loss_scale()) is not None), None)
 
@@ -109,6 +113,8 @@ class Tracked:
                     "Pass an instance." if isinstance(value, type) else "Track the object or the values that it uses."
                 )
                 raise Untrackable(f"{name} is a {type(value).__name__}, which has no state to save. {hint}")
+        for name in things:
+            self._first_ids.pop(name, None)
         parts = {name: encode(value, name, self) for name, value in things.items()}
         self.things.update(things)
         self.of_plugins.update(things if of_plugin else ())
@@ -120,12 +126,13 @@ class Tracked:
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
         """What is added inside the block is dropped again if the block raises."""
-        before = dict(self.things)
+        before, first_ids = dict(self.things), dict(self._first_ids)
         try:
             yield
         except BaseException:
             self.things.clear()
             self.things.update(before)
+            self._first_ids = first_ids
             self.watch(self.encode())
             raise
 
@@ -177,17 +184,20 @@ class Tracked:
         }
 
     def restore(
-        self, checkpoint: SavedCheckpoint, rank: int, names: Collection[str], notes: Any, *, in_set_up: bool = False
-    ) -> None:
-        """All of `names`, or none."""
+        self,
+        checkpoint: SavedCheckpoint,
+        rank: int,
+        names: Collection[str],
+        notes: Any,
+        *,
+        in_set_up: bool = False,
+        intact: Intact | None = None,
+    ) -> dict[str, Part]:
+        """All of `names`, or none. Returns them as they now are."""
         reassigned, replaced = notes["reassigned"], set(notes["replaced"])
         firsts = ((dotted(path), first) for name in names if replaced for path, first in self._first_ids[name].items())
-        shared = Restoration(
-            str(checkpoint.path),
-            self._all_objects,
-            in_set_up,
-            replaced={each for each in firsts if each[0] in replaced},
-        )
+        replaced = {each for each in firsts if each[0] in replaced}
+        shared = Restoration(str(checkpoint.path), self._all_objects, in_set_up, replaced=replaced, intact=intact or {})
         with ArrayReader(checkpoint, rank) as reader, files.without_collection():
             plans = {}
             for name in sorted(names, key=lambda name: name in reassigned):  # the others have first claim to an object
@@ -199,7 +209,8 @@ class Tracked:
             for name in sorted(plans, key=lambda name: name not in shared.fallible):
                 self.things[name] = plans[name]()
         self._reassigned.update(set(names) & set(reassigned))
-        self.watch(self.encode(names))
+        self.watch(parts := self.encode(names))
+        return parts
 
     def epoch_start(self) -> bytes:
         """The global generators and the cheap share of each part, for running an epoch's head a second time."""
@@ -209,6 +220,8 @@ class Tracked:
     def rewind(self, epoch_start: bytes) -> None:
         states, parts = parse_epoch_start(epoch_start)
         for name in self.things.keys() & parts.keys():
+            if json.dumps(encode_epoch_start(self.things[name], name, self)) == json.dumps(parts[name]):
+                continue
             restorer = Restorer(self, Restoration("", self._all_objects, of_epoch_start=True), (name,), lenient=True)
             try:
                 self.things[name] = restorer.plan(decode(parts[name]), self.things[name])()

@@ -1,5 +1,6 @@
 """An object's values alone, outside any run: what a capture, a model file or a comparison holds."""
 
+from collections.abc import Collection
 from typing import Any
 
 from pillion.errors import Untrackable
@@ -12,6 +13,9 @@ from pillion.state.encode import Encoder, Part, refusal
 
 class NoRun:
     """The context for adapters when nothing is tracked."""
+
+    def began_bare(self, path: Path) -> bool:
+        return False
 
     def hooks_of(self, framework: str) -> Any:
         return registry.named(framework).hooks()
@@ -39,6 +43,9 @@ class _ValuesEncoder(Encoder):
             if self._lenient:
                 return None
             raise
+
+    def is_bulk(self, values: Collection[Any], path: Path) -> bool:
+        return False  # only a checkpoint can tell an older reader that it has columns
 
     def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
         self.part.objects[path] = adapter, value

@@ -16,7 +16,7 @@ from pillion.store.seal import claimed_format, holds, sealed
 
 NAME = "manifest.json"
 HASH = "xxh3_64"
-FEATURES: frozenset[str] = frozenset()
+FEATURES = frozenset({"columns"})
 """Additions to the format that this reader knows. It refuses a manifest that lists another."""
 FEED = "feed:"
 """Starts the feature that names a newer way back into the data, which only a resume has to know."""

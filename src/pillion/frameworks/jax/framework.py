@@ -45,6 +45,12 @@ class Jax(Framework):
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return np.asarray(arrays.raw(array))
 
+    def checksums(self, array: Any) -> Any:
+        return _checksums(array) if _is_worth_reducing(array) else array
+
+    def extremes(self, array: Any) -> Any:
+        return _extremes(array) if _is_worth_reducing(array) else array
+
     def channel(self) -> Channel | None:
         return ClientChannel() if jax.distributed.is_initialized() else None
 
@@ -120,6 +126,28 @@ class _PendingScalar(Pending):
 
 
 _copy = jax.jit(jnp.copy)
+
+
+def _is_worth_reducing(array: jax.Array) -> bool:
+    """Each new shape is compiled, which takes longer than fetching a small array."""
+    is_usual = array.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+    return is_usual and array.size >= 1 << 18 and next(iter(array.devices())).platform != "cpu"
+
+
+@jax.jit
+def _checksums(array: jax.Array) -> jax.Array:
+    """Two sums of its words, each scrambled with its place. XLA fuses that into one read."""
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32).reshape(-1)
+    mixed, sums = words + jnp.arange(words.size, dtype=jnp.uint32) * np.uint32(0x9E3779B1), []
+    for factor in (0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F):
+        mixed = (mixed ^ (mixed >> 15)) * np.uint32(factor)
+        sums.append(mixed.sum())
+    return jnp.stack(sums[1:])
+
+
+@jax.jit
+def _extremes(array: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(array).any(), jnp.nan, jnp.abs(array).max())
 
 
 @functools.partial(jax.jit, static_argnums=1)

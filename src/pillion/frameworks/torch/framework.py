@@ -20,7 +20,7 @@ from pillion.frameworks.base import (
     Slot,
     spread,
 )
-from pillion.frameworks.torch import cuda, distributed, norms, tensors
+from pillion.frameworks.torch import cuda, distributed, norms, reductions, tensors
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
@@ -64,8 +64,17 @@ class Torch(Framework):
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return tensors.to_numpy(array)
 
+    def checksums(self, array: Any) -> Any:
+        return array if array.is_cpu else reductions.checksums(array)
+
+    def extremes(self, array: Any) -> Any:
+        return array if array.is_cpu else reductions.extremes(array)
+
     def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
         return tensors.build(saved, like)
+
+    def clone(self, array: Any) -> Any:
+        return array.detach().clone()
 
     def overwrite(self, saved: SavedArray, live: Any) -> Any:
         return tensors.overwrite(saved, live)

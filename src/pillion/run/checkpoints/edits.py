@@ -1,12 +1,12 @@
 """Tells the user when a restore overrides what the script set up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pillion.errors import listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING
-from pillion.state import config, digests
+from pillion.state import config
 from pillion.state.encode import Part, object_settings
 
 _MOST_SETTINGS = 100
@@ -41,36 +41,8 @@ def overridden(
     )
 
 
-class EditWatch:
-    """Notices changes to restored state between `track` and the first loop, which that loop then undoes."""
-
-    def __init__(self) -> None:
-        self._digests: dict[str, dict[str, int]] = {}
-        self._settings: dict[str, dict[str, Any]] = {}
-        self._kinds: dict[str, set[str]] = {}
-
-    def note(self, parts: Mapping[str, Part], things: Mapping[str, Any]) -> None:
-        unsettled = {
-            kind for part in parts.values() for adapter, _ in part.objects.values() for kind in adapter.unsettles
-        }
-        for name in [name for name, kinds in self._kinds.items() if kinds & unsettled]:
-            self._digests.pop(name, None)
-        for name, part in parts.items():
-            self._digests[name] = digests.by_path(name, part)
-            self._settings[name] = settings(name, part, things[name])
-            self._kinds[name] = {adapter.kind for adapter, _ in part.objects.values()}
-
-    def check(self, parts: Mapping[str, Part], things: Mapping[str, Any]) -> str | None:
-        edited = []
-        for name, before in self._digests.items():
-            now = digests.by_path(name, parts[name])
-            if changed := [path for path in before | now if before.get(path) != now.get(path)]:
-                changes = config.changes(self._settings[name], settings(name, parts[name], things[name]))
-                edited += [key for key, _, _ in changes] or changed
-        self._digests.clear()
-        if not edited:
-            return None
-        return (
-            f"The script changed {listing(edited, 4)} between run.track and its first loop, and the resume undid that. "
-            f"Do set-up, random draws included, before run.track. To edit a run that has begun, {_HOW}."
-        )
+def undone(edited: Sequence[str]) -> str:
+    return (
+        f"The script changed {listing(edited, 4)} between run.track and its first loop, and the resume undid that. "
+        f"Do set-up, random draws included, before run.track. To edit a run that has begun, {_HOW}."
+    )

@@ -7,6 +7,7 @@ from pillion.errors import StateMismatch, listing
 from pillion.frameworks.base import MISSING
 from pillion.run.checkpoints import edits
 from pillion.run.checkpoints.find import ResumeSource
+from pillion.run.checkpoints.restored import Restored
 from pillion.run.checkpoints.run_state import ResumePoint, RunState
 from pillion.run.cursor import Budget
 from pillion.run.record.notices import Notices
@@ -26,9 +27,9 @@ class Resume:
         allow_change: Sequence[str], config_changed: bool,
     ) -> None:  # fmt: skip
         self._source, self._run_state, self._tracked, self._notices = source, run_state, tracked, notices
-        self._rank, self._allow_change, self._config_changed = rank, allow_change, config_changed
+        self._allow_change, self._config_changed = allow_change, config_changed
         self._cursor = run_state.cursor
-        self._edits: edits.EditWatch | None = edits.EditWatch()
+        self._restored = Restored(tracked, rank)
         self._phases = len(source.latest.cursor().phases) if source.latest else 0
         self._phase = 0
         """The phase that the script's next outermost loop is expected to repeat."""
@@ -48,15 +49,11 @@ class Resume:
             built = {name: edits.settings(name, part, things[name]) for name, part in parts.items()}
             saved = self._saved_names(point, things) if point else []
             tracked.note_set_up(parts, built, point.own if point else None)
-            if point:
-                tracked.restore(point.checkpoint, self._rank, saved, point.own, in_set_up=True)
-        restored = tracked.encode(saved)
-        for name, part in restored.items():
-            first, now = tracked.first_settings[name], edits.settings(name, part, tracked.things[name])
+            restored = self._restored.at_track(point, saved) if point else {}
+        for name, now in restored.items():
+            first = tracked.first_settings[name]
             if message := edits.overridden(first, built[name], now, config_changed=self._config_changed):
                 self._notices.warn(message)
-        if self._edits:
-            self._edits.note(restored, tracked.things)
 
     def track_for_plugin(self, parts: Mapping[str, Any]) -> None:
         saved = point.checkpoint.parts if (point := self._upcoming()) else []
@@ -124,16 +121,12 @@ class Resume:
         return self._source.latest if self._phase < self._phases else None
 
     def _restore(self, point: ResumePoint, *, data_state: bool = True) -> None:
-        tracked = self._tracked
-        watch, self._edits = self._edits, None
-        message = watch.check(tracked.encode(), tracked.things) if watch else None
-        names = [name for name in tracked.things if name in point.checkpoint.parts]
-        tracked.restore(point.checkpoint, self._rank, names, point.own)
+        edited = self._restored.again(point)
         self._run_state.load(point, data_state=data_state)
-        if message:
+        if edited:
             # A `run.once` around the edit has had no effect, and should still be there when the user moves it.
             self._run_state.once &= self._source.once()
-            self._notices.warn(message)
+            self._notices.warn(edits.undone(edited))
 
     def _saved_names(self, point: ResumePoint, things: Mapping[str, Any]) -> list[str]:
         there, allowed = point.checkpoint.parts, self._allow_change

@@ -32,6 +32,8 @@ _CHANNELS = (1, 3, 4)
 
 
 class Loggable(ABC):
+    """A logged value that is not a number."""
+
     kind: ClassVar[str]
 
     @abstractmethod
@@ -73,6 +75,8 @@ class Histogram(Loggable):
 
 
 class _Stored(Loggable):
+    """One that becomes a file in the run's `media/`."""
+
     def __init__(self, source: Path | bytes, mime: str, suffix: str, caption: str | None) -> None:
         self._source, self._mime, self._suffix = source, mime, suffix
         self.caption = None if caption is None else str(caption)
