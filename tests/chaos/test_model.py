@@ -142,14 +142,17 @@ class RunAndModel(RuleBasedStateMachine):
         periods = filter(None, (self.policy["every"], self.policy["keep_every"]))
         due = action.item != TAIL and any(action.stamp % period == 0 for period in periods)
         if asked or due or self.ends_phase(self.place):
-            points = [each for each in self.points if self.step_of(each) != action.stamp] + [self.place]
-            self.points = [
-                each
-                for each in points
-                if each in points[-self.policy["keep"] :]
-                or self.ends_phase(each)
-                or self.step_of(each) % (self.policy["keep_every"] or 1000) == 0
-            ]
+            self.points = [each for each in self.points if self.step_of(each) != action.stamp] + [self.place]
+            self.prune(self.policy)
+
+    def prune(self, policy):
+        self.points = [
+            each
+            for each in self.points
+            if each in self.points[-policy["keep"] :]
+            or self.ends_phase(each)
+            or self.step_of(each) % (policy["keep_every"] or 1000) == 0
+        ]
 
     def ends_phase(self, place):
         return place == len(self.actions) or self.actions[place].phase != self.actions[place - 1].phase
@@ -193,6 +196,8 @@ class RunAndModel(RuleBasedStateMachine):
             newest = [each for each in pillion.open(self.path).checkpoints() if each.kind == "resume"][-1]
             flip_byte(newest.path / "manifest.json")
             self.points.pop()
+        elif self.ends_phase(self.place) and self.phases[self.actions[self.place - 1].phase][0] == "passes":
+            self.prune(policy)  # the pause came before the data was seen to end, so the loop's end is yet to be saved
         self.start(policy, warns=damage)
 
     @precondition(is_training)
