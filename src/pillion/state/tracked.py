@@ -209,8 +209,11 @@ class Tracked:
             for name in sorted(plans, key=lambda name: name not in shared.fallible):
                 self.things[name] = plans[name]()
         self._reassigned.update(set(names) & set(reassigned))
-        self.watch(parts := self.encode(names))
-        return parts
+        before, parts = self.objects, self.encode(names)
+        self.watch(parts)
+        # An optimizer's parameters have their names from the modules, and the restore may have replaced one of those.
+        is_same = all(before.get(path, each)[1] is each[1] for path, each in self.objects.items())
+        return parts if is_same else self.encode(names)
 
     def epoch_start(self) -> bytes:
         """The global generators and the cheap share of each part, for running an epoch's head a second time."""
