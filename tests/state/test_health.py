@@ -49,3 +49,16 @@ def test_whatever_an_optimizer_trains_is_watched(path, name, weights, listed):
 @pytest.mark.parametrize("beside", [{}, {"stats": {"mean": np.zeros(2)}}])
 def test_bare_arrays_are_the_weights_where_no_tree_is_larger(path, beside):
     assert list(ruined_by(path, {"w": np.zeros(9), **beside}, "w", np.full(9, math.nan))) == ["w"]
+
+
+@pytest.mark.filterwarnings("ignore:Some weights or moments have turned")
+@pytest.mark.parametrize(
+    ("written", "listed"), [(1.0, []), (-math.inf, ["params.w"]), (math.nan, ["params.mask", "params.w"])]
+)
+def test_after_a_resume_a_mask_stays_healthy_and_a_weight_that_turns_does_not(path, written, listed):
+    for budget in (2, 6):
+        with pillion.Run(path, plugins=[pillion.Checkpoint(every=1, keep=1)], defaults=False) as run:
+            s = run.track(params={"w": np.zeros(3), "mask": np.array([0, -math.inf])})
+            for step in run.steps(budget):  # by its last step, the checkpoint of the resume is pruned
+                s.params["w"][0] = s.params["mask"][0] = written if step == 5 else step
+    assert pillion.open(path).checkpoints()[-1].nonfinite == listed

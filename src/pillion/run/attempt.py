@@ -86,7 +86,8 @@ class Attempt:
             self._auditor.load(self.folder, number, source.parent, self._writer.code, options.config)
         self._pruner = Pruner(self.folder.checkpoints, hooks.retention, notices.warn_soon)
         self.saver = saver = Saver(
-            run_state, state, self._pruner, journal, notices, group, number, source.name,
+            run_state, state, self._pruner, journal, notices, group, number,
+            resumed_from=source.latest.checkpoint if source.latest else None,
             labels=lambda kind: hooks.labels(self.view, kind),
             on_saved=lambda saved: hooks.saved(self.view, saved),
             wake=inbox.wake,

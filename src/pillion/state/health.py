@@ -1,12 +1,19 @@
 """Which tracked arrays have turned NaN or infinite."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from pillion.frameworks.base import dotted
 from pillion.state import digests
 from pillion.state.encode import LiveArray, Part
 from pillion.store import dtypes
+from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 from pillion.store.dtypes import Bytes, Finiteness
+from pillion.store.manifest import ArrayRecord
+
+_IF_IT_APPEARS_LATER = {"moments": Finiteness.FINITE, "weights": Finiteness.INFINITE, None: Finiteness.NAN}
+"""The worst that an array may hold, by its role: a new buffer may be a mask, and a history is not watched."""
 
 
 def finiteness(arrays: Iterable[LiveArray]) -> list[Finiteness]:
@@ -19,25 +26,38 @@ def finiteness(arrays: Iterable[LiveArray]) -> list[Finiteness]:
 class Health:
     """Which weights, buffers and moments have *turned* non-finite. A mask that began as -inf is healthy."""
 
-    def __init__(self) -> None:
+    def __init__(self, resumed_from: SavedCheckpoint | None, rank: int) -> None:
+        self._source, self._rank = resumed_from, rank
+        self._arrays = (
+            {name: resumed_from.part(name, rank)["arrays"] for name in resumed_from.parts} if resumed_from else {}
+        )
         self._initial: dict[str, Finiteness] = {}
 
     def note_initial(self, parts: Mapping[str, Part]) -> None:
-        new = {name: array for name, array in watched(parts) if name not in self._initial}
+        """What a resume has restored is not looked at now, since its checkpoint can tell if the need arises."""
+        new = {name: array for name, array in watched(parts) if name not in self._initial and not self._saved(array)}
         self._initial.update(zip(new, finiteness(new.values()), strict=True))
 
-    def limits(self, parts: Mapping[str, Part]) -> Iterator[tuple[str, LiveArray, Finiteness]]:
-        """Each array to look at, with the worst that it may hold."""
-        # What appears later: optimizer state must be finite, a new buffer may be a mask, a history is not watched.
-        later = {"moments": Finiteness.FINITE, "weights": Finiteness.INFINITE, None: Finiteness.NAN}
-        for name, array in watched(parts):
-            if (limit := self._initial.get(name, later[array.role])) < Finiteness.NAN:
-                yield name, array, limit
+    def has_turned(self, name: str, array: LiveArray, now: Finiteness) -> bool:
+        if now and name not in self._initial and (record := self._saved(array)):
+            self._initial[name] = self._read(record)
+        return now > self._initial.get(name, _IF_IT_APPEARS_LATER[array.role])
 
     def turned(self, parts: Mapping[str, Part]) -> list[str]:
-        limits = list(self.limits(parts))
-        found = finiteness(array for _, array, _ in limits)
-        return [name for (name, _, limit), each in zip(limits, found, strict=True) if each > limit]
+        arrays = watched(parts)
+        found = zip(arrays, finiteness(array for _, array in arrays), strict=True)
+        return [name for (name, array), now in found if self.has_turned(name, array, now)]
+
+    def _saved(self, array: LiveArray) -> ArrayRecord | None:
+        return self._arrays.get(array.path[0], {}).get(array.key)
+
+    def _read(self, record: ArrayRecord) -> Finiteness:
+        assert self._source
+        if not self._source.path.exists():  # pruned after a later save, which would have asked if it had to
+            return Finiteness.FINITE
+        with ArrayReader(self._source, self._rank) as reader:
+            reader.read_into(record, values := np.empty(record["shape"], dtypes.numpy_dtype(record["dtype"])))
+        return dtypes.finiteness(dtypes.as_bytes(values), record["dtype"])
 
 
 def watched(parts: Mapping[str, Part]) -> list[tuple[str, LiveArray]]:

@@ -14,7 +14,7 @@ from pillion.frameworks.base import Framework
 from pillion.group import Group
 from pillion.state import shares
 from pillion.state.encode import LiveArray, Part
-from pillion.state.health import Health
+from pillion.state.health import Health, watched
 from pillion.state.shares import OWN_PART as OWN_PART
 from pillion.state.shares import File, Piece, Share
 from pillion.store import dtypes, tensorfile
@@ -105,9 +105,9 @@ class Snapshot:
                 suspects[piece.array].append(piece)
         nonfinite = [
             name
-            for name, array, limit in (self._health.limits(self._parts) if suspects else ())
+            for name, array in (watched(self._parts) if suspects else ())
             for piece in suspects[self._share.stored_as(array)]
-            if self._finiteness([piece]) > limit
+            if self._health.has_turned(name, array, self._finiteness([piece]))
         ]
         with without_collection():
             return self._share.records(self._files), nonfinite

@@ -1,6 +1,7 @@
 """The memory that a save copies into. It is reused and touched ahead of time: page faults cost more than the copy."""
 
 import contextlib
+import ctypes
 import mmap
 import sys
 import threading
@@ -95,6 +96,13 @@ class StagingMemory:
             self._toucher.join()
             self._stop_touching.clear()
             self._toucher = None
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """For new memory that is about to be filled: with small pages, the faults take longer than the copy."""
+    if sys.platform == "linux" and size >= 2 << 20:
+        start = ctypes.c_void_p(address + -address % mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
 
 
 def _extend(mapping: mmap.mmap, size: int) -> bool:

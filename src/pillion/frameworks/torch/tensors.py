@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pillion.errors import Untrackable, UsageError
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.frameworks.torch import cuda, distributed
-from pillion.store import dtypes
+from pillion.store import dtypes, staging
 from pillion.store.dtypes import Bytes
 
 _NAMES = {getattr(torch, name): name for name in dtypes.KNOWN if hasattr(torch, name)}
@@ -128,6 +128,8 @@ def build(saved: SavedArray, like: Any) -> torch.Tensor:
     order = spec.traits.get("dim_order", range(len(spec.shape)))
     with torch.inference_mode(False):
         tensor = torch.empty_permuted(spec.shape, list(order), dtype=getattr(torch, spec.dtype), device=device)
+    if tensor.is_cpu:
+        staging.advise_huge_pages(tensor.data_ptr(), spec.nbytes)
     return overwrite(saved, tensor)
 
 

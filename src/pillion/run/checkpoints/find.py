@@ -31,10 +31,6 @@ class ResumeSource:
         return self.latest.checkpoint.step if self.latest else 0
 
     @property
-    def name(self) -> str | None:
-        return self.latest.checkpoint.name if self.latest else None
-
-    @property
     def has_finished(self) -> bool:
         """Whether the script has run to its end from `latest`."""
         return self.latest is not None and "offset" in self.epilogue

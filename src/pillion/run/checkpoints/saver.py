@@ -59,18 +59,19 @@ class Saver:
     notices: Notices
     group: Group
     attempt: int
-    last: str | None
-    """The name of the checkpoint that the last loop ended with, or that this attempt began with."""
+    resumed_from: SavedCheckpoint | None
     labels: Callable[[Kind], dict[str, Any]]
     on_saved: Callable[[SavedCheckpoint], None]
     wake: Callable[[], None]
 
     def __post_init__(self) -> None:
+        self.last = self.resumed_from.name if self.resumed_from else None
+        """The checkpoint that the last loop ended with, or that this attempt began with."""
         self.last_resume = self.last
         """Like `last`, but never the final checkpoint after a `break`."""
         self.serial = 0
         """Saves begun in this attempt."""
-        self.health, self.clock = Health(), SaveClock(time.monotonic(), 0.0)
+        self.health, self.clock = Health(self.resumed_from, self.group.rank), SaveClock(time.monotonic(), 0.0)
         self.retry_at, self._backoff = math.inf, 0.0
         self._staging, self._abandoned = StagingMemory(), threading.Event()
         self._thread: threading.Thread | None = None
