@@ -69,10 +69,10 @@ def goodput(found: list[Attempt]) -> float | None:
 
 def _describe(outline: Outline, start: Start, *, is_newest: bool) -> Attempt:
     path = outline.folder.journal(start.attempt)
-    last = (outline.last_event if is_newest else next(lineage.read_backwards(path), None)) or start
+    last = (outline.last_event if is_newest else lineage.last_event(path)) or start
     status = last.status if isinstance(last, End) else outline.status if is_newest else "killed"
     ended = max(time.time() if status == "running" else 0.0, last.time, start.time)
-    step = outline.step if is_newest else last_step(lineage.read_backwards(path))
+    step = outline.step if is_newest else last_step(path)
     reason = last.reason if isinstance(last, End) else None
     return Attempt(start.attempt, status, reason, start.time, ended, start.step, step)
 

@@ -27,7 +27,7 @@ class Outline:
 
     @functools.cached_property
     def last_event(self) -> Event | None:
-        return next(lineage.read_backwards(self.segments[-1].path), None) if self.segments else None
+        return lineage.last_event(self.segments[-1].path) if self.segments else None
 
     @property
     def status(self) -> Status:
@@ -39,7 +39,7 @@ class Outline:
     @functools.cached_property
     def step(self) -> int:
         self._warn_of(self._gaps_at_the_end())
-        return last_step(lineage.read_backwards(self.segments[-1].path)) if self.segments else 0
+        return last_step(self.segments[-1].path) if self.segments else 0
 
     @property
     def config(self) -> dict[str, Any]:
@@ -51,9 +51,8 @@ class Outline:
         """A sentence for each part of the history that is lost."""
         folder = self.folder
         if self.segments and (parent := self.segments[0].start.parent):
-            first = self.segments[0].start
             yield (
-                f"The history of {folder.path} lacks all before step {first.step}: "
+                f"The history of {folder.path} lacks all before step {self.segments[0].start.step}: "
                 f"{folder.journal(parent['attempt'])} is missing, or its first line is damaged. {_WAY_OUT}"
             )
         for segment in self.segments[:-1]:
@@ -127,10 +126,10 @@ def _cut(journal: Path, length: int) -> Iterator[str]:
         yield f"{journal} is cut short: it had whole lines up to byte {length}. {_WAY_OUT}"
 
 
-def last_step(backwards: Iterator[Event]) -> int:
-    """The steps that an attempt completed, from its events in reverse."""
+def last_step(journal: Path) -> int:
+    """The steps that an attempt completed."""
     step = 0
-    for event in backwards:
+    for event in lineage.read_backwards(journal):
         if isinstance(event, Saved) and event.kind == "resume":  # written late, by another thread
             step = max(step, event.step)
         elif isinstance(event, Start | Position | Metrics | Epoch | End) and not isinstance(event, Stats):

@@ -69,19 +69,16 @@ def start_of(folder: RunFolder, attempt: int) -> Start | None:
 
 def lines(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]:
     """Whole lines between two byte offsets. A torn last line is left out."""
-    with files.explained("read", path):
-        if (file := open_if_there(path)) is None:
-            return
-        with file:
-            position = file.seek(min(max(start, 0), os.fstat(file.fileno()).st_size))
-            while line := file.readline(limits.RECORD_BYTES + 1):
-                position += len(line)
-                if end is not None and position > end:
-                    return
-                if not line.endswith(b"\n"):
-                    _require_line_fits(line)
-                    return
-                yield line
+    with files.explained("read", path), _open(path) as file:
+        position = file.seek(min(max(start, 0), file.seek(0, os.SEEK_END)))
+        while line := file.readline(limits.RECORD_BYTES + 1):
+            position += len(line)
+            if end is not None and position > end:
+                return
+            if not line.endswith(b"\n"):
+                _require_line_fits(line)
+                return
+            yield line
 
 
 def reaches(path: Path, end: int) -> bool:
@@ -94,22 +91,23 @@ def read(path: Path, start: int = 0, end: int | None = None) -> Iterator[Event]:
 
 
 def read_backwards(path: Path, end: int | None = None) -> Iterator[Event]:
-    with files.explained("read", path):
-        if (file := open_if_there(path)) is None:
-            return
-        with file:
-            size = file.seek(0, os.SEEK_END)
-            position, rest = size if end is None else min(end, size), b""
-            while position > 0:
-                _require_line_fits(rest)
-                length = min(max(_BLOCK, len(rest)), _LARGEST_BLOCK, position)
-                position = file.seek(position - length)
-                block = io.BytesIO(data := file.read(length) + rest).readlines()
-                rest, offset = block.pop(0) if position else b"", position + len(data)
-                for line in reversed(block):
-                    offset -= len(line)
-                    if line.endswith(b"\n") and (event := parse_or_warn(line, path, offset)):
-                        yield event
+    with files.explained("read", path), _open(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        position, rest = size if end is None else min(end, size), b""
+        while position > 0:
+            _require_line_fits(rest)
+            length = min(max(_BLOCK, len(rest)), _LARGEST_BLOCK, position)
+            position = file.seek(position - length)
+            block = io.BytesIO(data := file.read(length) + rest).readlines()
+            rest, offset = block.pop(0) if position else b"", position + len(data)
+            for line in reversed(block):
+                offset -= len(line)
+                if line.endswith(b"\n") and (event := parse_or_warn(line, path, offset)):
+                    yield event
+
+
+def last_event(path: Path, end: int | None = None) -> Event | None:
+    return next(read_backwards(path, end), None)
 
 
 def _require_line_fits(line: bytes) -> None:
@@ -175,8 +173,9 @@ def _validator(name: str) -> Any:
     return TypeAdapter(EVENT_TYPES[name])
 
 
-def open_if_there(path: Path) -> BinaryIO | None:
+def _open(path: Path) -> BinaryIO:
+    """A journal that is not there reads as an empty one."""
     try:
         return path.open("rb")
     except FileNotFoundError:
-        return None
+        return io.BytesIO()

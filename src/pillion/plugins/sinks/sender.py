@@ -142,7 +142,7 @@ class _Follower:
     def _status(self) -> Status:
         orphaned = os.getppid() != self._job["parent"]
         with contextlib.suppress(PillionError):
-            if isinstance(last := next(lineage.read_backwards(self._folder.journal(self._job["attempt"])), None), End):
+            if isinstance(last := lineage.last_event(self._folder.journal(self._job["attempt"])), End):
                 return last.status
         return "killed" if orphaned else "running"
 

@@ -114,7 +114,7 @@ class Tracker(Sink):
         self._listen()
 
     def flush(self) -> None:
-        last = next(lineage.read_backwards(self._folder.journal(self._attempt)), None)
+        last = lineage.last_event(self._folder.journal(self._attempt))
         if self._process is None and isinstance(last, End):
             self._launch()
         if process := self._process:

@@ -242,7 +242,7 @@ def _in_order(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
 
 
 def _has_ended(journal: Path, size: int | None = None) -> bool:
-    return isinstance(next(lineage.read_backwards(journal, size), None), End)
+    return isinstance(lineage.last_event(journal, size), End)
 
 
 def _link(source: Path, target: Path) -> None:
