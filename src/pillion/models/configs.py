@@ -18,10 +18,7 @@ from pillion.state.decode import KEEP, decode
 from pillion.state.encode import encode_epoch_start
 from pillion.state.values import NoRun
 
-_SEQUENCES: dict[Any, Any] = {
-    **{kind: kind for kind in (list, tuple, set, frozenset)},
-    **dict.fromkeys((collections.abc.Sequence, collections.abc.Iterable), list),
-}
+_SEQUENCES: tuple[type, ...] = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc.Iterable)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
 
@@ -109,7 +106,7 @@ def rebuild(kind: Any, value: Any, path: str = "config") -> Any:
         each = arguments if origin is tuple and len(arguments) == len(value) and ... not in arguments else None
         kinds = each or [arguments[0] if arguments else Any] * len(value)
         items = [rebuild(kinds[index], item, f"{path}.{index}") for index, item in enumerate(value)]
-        return (type(value) if inspect.isabstract(origin) else _SEQUENCES[origin])(items)
+        return (type(value) if inspect.isabstract(origin) else origin)(items)
     return _from_scalar(origin, value, path)
 
 

@@ -174,14 +174,12 @@ def _same_value(a: Any, b: Any) -> bool:
 
 
 def _of_values(name: str, a: Any, b: Any) -> Difference:
-    texts = (str(each.spec) if isinstance(each, SavedArray) else plain.show(each) for each in (a, b))
+    old, new = (str(each.spec) if isinstance(each, SavedArray) else plain.show(each) for each in (a, b))
     largest = None
     if {type(a), type(b)} <= {int, float}:
         with contextlib.suppress(OverflowError):
             largest = float(abs(a - b))
-    return Difference(
-        name, "missing" if a is MISSING or b is MISSING else "value", next(texts), next(texts), None, largest
-    )
+    return Difference(name, "missing" if a is MISSING or b is MISSING else "value", old, new, largest=largest)
 
 
 def _of_arrays(name: str, a: SavedArray, b: SavedArray) -> Iterator[Difference]:
@@ -192,10 +190,10 @@ def _of_arrays(name: str, a: SavedArray, b: SavedArray) -> Iterator[Difference]:
     for start in range(0, left.size, _BLOCK):
         gaps = _gaps(left[start : start + _BLOCK], right[start : start + _BLOCK])
         count, largest = count + gaps.size, float(np.maximum(largest, gaps.max(initial=0)))
-    if a.spec.dtype != b.spec.dtype or count:
-        yield Difference(
-            name, "bits" if a.spec.dtype == b.spec.dtype else "dtype", str(a.spec), str(b.spec), count, largest
-        )
+    if a.spec.dtype != b.spec.dtype:
+        yield Difference(name, "dtype", str(a.spec), str(b.spec), count, largest)
+    elif count:
+        yield Difference(name, "bits", str(a.spec), str(b.spec), count, largest)
 
 
 def _gaps(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:

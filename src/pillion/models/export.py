@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from pillion.errors import PillionError, UsageError, listing
 from pillion.frameworks import generators, registry
 from pillion.models.sources import path_of
-from pillion.models.stored import MODULE
-from pillion.state.adapters import adapter_for
+from pillion.models.stored import is_module
 from pillion.store import dtypes, files
 
 
@@ -57,7 +56,7 @@ def export(model: Any, path: str | os.PathLike[str], *, example: Any, format: st
     default it follows from the suffix. `example` is a batch: one argument, a tuple of them, or a dict of keywords.
     """
     target = path_of(path)
-    framework = "torch" if (adapter := adapter_for(model)) and adapter.kind == MODULE else "jax"
+    framework = "torch" if is_module(model) else "jax"
     if framework == "jax" and not (callable(model) and sys.modules.get("jax") is not None):
         raise UsageError(
             f"export takes a PyTorch module or a JAX callable, not a {type(model).__name__}. "
@@ -161,9 +160,8 @@ def _write_and_check(exporter: Any, name: str, draft: Path, target: Path) -> Non
 def _disagreement(expected: list[NDArray[Any]], actual: list[NDArray[Any]]) -> str | None:
     if not expected:
         return "the model returns no array to compare"
-    if (shapes := [(each.dtype.name, each.shape) for each in expected]) != (
-        got := [(each.dtype.name, each.shape) for each in actual]
-    ):
+    shapes, got = ([(each.dtype.name, each.shape) for each in side] for side in (expected, actual))
+    if shapes != got:
         return f"the model returns {listing(shapes)}, and its export {listing(got)}"
     for number, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
         wide, tolerance = np.complex128 if wanted.dtype.kind == "c" else np.float64, 0.0

@@ -12,10 +12,9 @@ from pillion.frameworks import generators, registry
 from pillion.models import classes, configs, format, weights
 from pillion.models.classes import register as register
 from pillion.models.sources import path_of
-from pillion.models.stored import MODULE, Stored, of_part
+from pillion.models.stored import Stored, is_module, of_part
 from pillion.models.summary import summary
 from pillion.state import masking, restore
-from pillion.state.adapters import adapter_for
 from pillion.state.values import encode_values
 
 M = TypeVar("M")
@@ -29,7 +28,7 @@ def save_model(path: str | os.PathLike[str], model: Any, *, config: Any = None, 
     `config` is what the constructor takes, by default `model.config`. `records` is free-form, such as final scores.
     """
     description: dict[str, Any] = {}
-    if _is_module(model):
+    if is_module(model):
         model = registry.extension("torch", "weights").plain_model(model)
         description["torch"] = registry.extension("torch", "weights").notes(model)
     stored = of_part(encode_values(model, "model"), "the model")
@@ -115,7 +114,7 @@ def load_model(path: str | os.PathLike[str], cls: type | None = None) -> Any:
 
 
 def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
-    if not _is_module(model):
+    if not is_module(model):
         model = weights.load(model, stored, strict=True, way_out=way_out, convert=False).value
         is_jax = any(array.framework == "jax" for array in stored.arrays.values())
         return registry.extension("jax", "models").evaluating(model) if is_jax else model
@@ -130,7 +129,3 @@ def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
     except (RuntimeError, AttributeError, TypeError) as error:
         raise StateMismatch(f"{stored.label} does not fit this {type(model).__name__}. {error}\n{way_out}") from error
     return model
-
-
-def _is_module(model: Any) -> bool:
-    return (adapter := adapter_for(model)) is not None and adapter.kind == MODULE

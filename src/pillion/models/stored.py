@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pillion.frameworks.base import Path, SavedArray, SavedObject
+from pillion.state.adapters import adapter_for
 from pillion.state.decode import decode, decode_part
 from pillion.state.encode import Part
 from pillion.state.values import values_only
@@ -45,6 +46,15 @@ class Stored:
         if not isinstance(node, dict) or node.get("is") != "object" or node.get("kind") in _CONTAINER_KINDS:
             return None
         return None if (name := str(node.get("type"))).startswith(_CONTAINER_TYPES) else name
+
+
+def is_module(value: Any) -> bool:
+    return (adapter := adapter_for(value)) is not None and adapter.kind == MODULE
+
+
+def objects_of(part: Part, kind: str) -> dict[Path, Any]:
+    """By their paths below the part's own name."""
+    return {path[1:]: value for path, (adapter, value) in part.objects.items() if adapter.kind == kind}
 
 
 def of_part(part: Part, label: str) -> Stored:

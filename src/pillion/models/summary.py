@@ -13,8 +13,7 @@ from pillion.errors import UsageError, listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import dotted
 from pillion.frameworks.counting import Counted
-from pillion.models.stored import MODULE
-from pillion.state.adapters import adapter_for
+from pillion.models.stored import MODULE, is_module, objects_of
 from pillion.state.values import encode_values
 from pillion.store import dtypes
 
@@ -76,7 +75,7 @@ def summary(model: Any) -> Summary:
 
 
 def _counted(model: Any) -> Iterator[Counted]:
-    if (adapter := adapter_for(model)) and adapter.kind == MODULE:
+    if is_module(model):
         yield from registry.extension("torch", "counting").counted(model)
         return
     part = encode_values(model, "model", lenient=True)
@@ -90,17 +89,12 @@ def _counted(model: Any) -> Iterator[Counted]:
         return
     if not arrays and not part.objects:
         raise UsageError(f"summary takes a module or a tree of arrays, and this {type(model).__name__} holds none.")
-    modules = {path: value for path, (adapter, value) in part.objects.items() if adapter.kind == MODULE}
+    modules = objects_of(part, MODULE)
     for path, module in modules.items():
-        yield from (each._replace(name=dotted((*path[1:], each.name))) for each in _counted(module))
+        yield from (each._replace(name=dotted((*path, each.name))) for each in _counted(module))
     for array in {array.framework.identity(array.value): array for array in arrays}.values():
-        if not any(array.path[: len(path)] == path for path in modules):
-            spec, device = array.spec, str(getattr(array.value, "device", "cpu"))
+        path, spec = array.path[1:], array.spec
+        if not any(path[: len(prefix)] == prefix for prefix in modules):
+            devices = (str(getattr(array.value, "device", "cpu")),)
             trains = dtypes.is_inexact(spec.dtype)
-            yield Counted(
-                dotted(array.path[1:]),
-                math.prod(spec.shape),
-                spec.dtype,
-                (device,),
-                "trainable" if trains else "buffer",
-            )
+            yield Counted(dotted(path), math.prod(spec.shape), spec.dtype, devices, "trainable" if trains else "buffer")

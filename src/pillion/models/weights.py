@@ -13,9 +13,8 @@ from pillion.frameworks import registry
 from pillion.frameworks.base import ArraySpec, Path, SavedArray, SavedObject, dotted
 from pillion.history.reader import At
 from pillion.models import sources
-from pillion.models.stored import MODULE, Stored, children, leaves, of_part, reader_of
+from pillion.models.stored import MODULE, Stored, children, is_module, leaves, objects_of, of_part, reader_of
 from pillion.state import restore
-from pillion.state.adapters import adapter_for
 from pillion.state.decode import KEEP
 from pillion.state.values import NoRun, encode_values
 from pillion.store import dtypes
@@ -74,12 +73,9 @@ class _Destination:
         """What each holds, or None where anything will do, and an identity that tied places share."""
         modules: dict[Path, Any] = {(): target}
         self._tree, self._leaves = KEEP, dict[Path, Any]()
-        if not ((adapter := adapter_for(target)) and adapter.kind == MODULE):
+        if not is_module(target):
             part = encode_values(target, "target")
-            modules = {path[1:]: value for path, (each, value) in part.objects.items() if each.kind == MODULE}
-            self._leaves = {
-                path[1:]: value for path, (each, value) in part.objects.items() if each.kind == "torch.leaf"
-            }
+            modules, self._leaves = objects_of(part, MODULE), objects_of(part, "torch.leaf")
             self._tree = of_part(part, "").tree()
             for path, leaf in leaves(self._tree):
                 if isinstance(leaf, SavedArray) and not any(path[: len(prefix)] == prefix for prefix in modules):
@@ -101,13 +97,12 @@ class _Destination:
         planner = restore.Restorer(NoRun(), restore.Restoration(label), ("target",), lenient=True, anew=immutable)
         rebuild = planner.plan(self._with(found, self._tree, ()), self._target)
         for prefix, entries in self._modules.items():
-            values = {path[-1]: value for path, value in found.items() if path[:-1] == prefix}
-            entries.load(
-                {
-                    name: each if isinstance(each, SavedArray) else restore.build(each, "torch")
-                    for name, each in values.items()
-                }
-            )
+            values = {
+                path[-1]: value if isinstance(value, SavedArray) else restore.build(value, "torch")
+                for path, value in found.items()
+                if path[:-1] == prefix
+            }
+            entries.load(values)
         for path in self._leaves.keys() & found.keys():
             registry.named("torch").overwrite(found[path], self._leaves[path].detach())
         return rebuild()

@@ -18,13 +18,12 @@ def counted(model: Any) -> Iterator[Counted]:
         described = str(tensor.dtype).removeprefix("torch."), (str(tensor.device),)
         if nn.parameter.is_lazy(tensor):
             yield Counted(plain(name), 0, *described, "lazy")
-        elif (
-            identity := id(tensor) if tensor.is_sparse or tensor.is_sparse_csr else tensors.identity(tensor)
-        ) not in seen:
-            seen.add(identity)
-            if isinstance(tensor, nn.Parameter):
-                yield Counted(
-                    plain(name), tensor.numel(), *described, "trainable" if tensor.requires_grad else "frozen"
-                )
-            else:
-                yield Counted(plain(name), tensor.numel(), *described, "buffer")
+            continue
+        identity = id(tensor) if tensor.is_sparse or tensor.is_sparse_csr else tensors.identity(tensor)
+        if identity in seen:
+            continue
+        seen.add(identity)
+        if isinstance(tensor, nn.Parameter):
+            yield Counted(plain(name), tensor.numel(), *described, "trainable" if tensor.requires_grad else "frozen")
+        else:
+            yield Counted(plain(name), tensor.numel(), *described, "buffer")

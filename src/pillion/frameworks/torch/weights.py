@@ -93,8 +93,9 @@ def adopt_state(model: nn.Module, state: Mapping[str, Any], saved_notes: Mapping
     _match_ties(view, state)
     loaded = OrderedDict((raw.get(name, name), value) for name, value in state.items())
     versions = internals.versions_of(view.raw)
-    for name in versions if saved_notes else ():
-        versions[name] = (saved_notes or {})["versions"].get(view.plain(f"{name}.")[:-1], {"version": 1})
+    if saved_notes:
+        for name in versions:
+            versions[name] = saved_notes["versions"].get(view.plain(f"{name}.")[:-1], {"version": 1})
     internals.set_versions(loaded, versions)
     model.load_state_dict(loaded)
     model.eval()
@@ -108,11 +109,8 @@ def _match_dtypes(view: ModuleView, state: Mapping[str, Any], buffers: Mapping[s
     for name, live in {**view.unlisted_buffers(), **view.entries}.items():
         if name not in state and name not in view.lazy and not getattr(live, "is_floating_point", bool)():
             continue
-        if (
-            isinstance(live, torch.Tensor)
-            and isinstance(dtype := wanted.get(name), torch.dtype)
-            and dtype != live.dtype
-        ):
+        dtype = wanted.get(name)
+        if isinstance(live, torch.Tensor) and isinstance(dtype, torch.dtype) and dtype != live.dtype:
             if not (dtype.is_floating_point or dtype.is_complex):
                 live.requires_grad = False
             live.data = live.data.to(dtype)
