@@ -6,6 +6,7 @@ import typer
 
 from pillion import console
 from pillion.cli.verdicts import Command, conclude
+from pillion.rehearsal.drill import drill
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -18,6 +19,4 @@ def command(
     ] = None,
 ) -> None:
     """Prove that a script resumes exactly: run it in scratch folders, whole and with kills, and compare."""
-    from pillion.rehearsal.drill import drill
-
     conclude(lambda: drill(command, steps, console.say))

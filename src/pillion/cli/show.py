@@ -59,25 +59,17 @@ def headline(found: dict[str, Any]) -> Iterator[Text]:
         f"{console.plural(found['attempts'], 'attempt')}",
         "dim",
     )
-    yield Text.assemble(
-        f"goodput {output.percent(found['goodput'])}",
-        (
-            f" ({spent['kept']} kept, {spent['lost']} lost, {spent['saving']} saving, {spent['other']} outside loops)",
-            "dim",
-        ),
-    )
+    shares = " ({kept} kept, {lost} lost, {saving} saving, {other} outside loops)".format(**spent)
+    yield Text.assemble(f"goodput {output.percent(found['goodput'])}", (shares, "dim"))
 
 
 def _metrics(outline: Outline, metrics: list[dict[str, Any]], most: int | None) -> list[Text]:
     rows: list[list[Text | str]] = []
     counts = outline.counts()
     for each in metrics[:most]:
-        best = each["best"]
-        note = (
-            f"{best['mode']} {number(best['value'])} at step {best['step']:,}"
-            if best and best["step"] is not None
-            else ""
-        )
+        best, note = each["best"], ""
+        if best and best["step"] is not None:
+            note = f"{best['mode']} {number(best['value'])} at step {best['step']:,}"
         stretches = (values for _, values in outline.stretches(each["name"]))
         trend = cell(curves.sparkline(stretches, counts[each["name"]]), "cyan")
         rows.append([cell(each["name"], most=60), number(each["value"]), f"{each['step']:,}", trend, note])

@@ -8,6 +8,7 @@ import typer
 
 from pillion import console
 from pillion.errors import UsageError
+from pillion.history.reader import History
 
 
 class Destination(enum.StrEnum):
@@ -27,7 +28,6 @@ def command(
     ] = None,
 ) -> None:
     """Send runs to TensorBoard, W&B or MLflow. Only what the tracker lacks is sent."""
-    from pillion.history.reader import History
     from pillion.plugins.sinks import sender
 
     histories = [History(path) for path in runs]

@@ -1,22 +1,18 @@
 """How the commands that run the user's script show their outcome."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from pillion import console
-
-if TYPE_CHECKING:
-    from pillion.rehearsal.sandbox import Verdict
+from pillion.rehearsal.sandbox import RehearsalFailed, Verdict
 
 Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="What you would type to train.")]
 
 
-def conclude(rehearse: Callable[[], "Verdict"]) -> NoReturn:
+def conclude(rehearse: Callable[[], Verdict]) -> NoReturn:
     """A script that fails is a check that failed, and not bad usage of pillion."""
-    from pillion.rehearsal.sandbox import RehearsalFailed
-
     try:
         verdict = rehearse()
     except RehearsalFailed as error:

@@ -24,17 +24,12 @@ def details(outline: Outline) -> dict[str, Any]:
     modes = score_modes(outline, checkpoints)
     for name, interest in ranked(outline).items():
         if name in last:
-            entry = {
-                "name": name,
-                "kind": interest.name.lower(),
-                "step": last[name][0],
-                "value": last[name][1],
-                "best": None,
-            }
+            best = None
             if mode := modes.get(name):
                 step, value = table.extreme(outline, name, mode)
-                entry["best"] = {"mode": mode, "step": step, "value": value}
-            metrics.append(entry)
+                best = {"mode": mode, "step": step, "value": value}
+            step, value = last[name]
+            metrics.append({"name": name, "kind": interest.name.lower(), "step": step, "value": value, "best": best})
     skips, positions = outline.steps_of(Skip), outline.events(Position, last=1)
     return {
         **table.facts(outline, attempts),
