@@ -65,9 +65,9 @@ def _require_free(target: Path, source: Path) -> None:
 
 
 def _starting_point(folder: RunFolder, asked: SavedCheckpoint, there: list[SavedCheckpoint]) -> SavedCheckpoint:
-    if asked.kind == "resume" and asked.healthy:
+    if asked.is_resume_point:
         return asked
-    points = [each for each in there if each.kind == "resume" and each.healthy]
+    points = [each for each in there if each.is_resume_point]
     if asked.kind == "crash" or not asked.healthy:
         flaw = "may hold half an update" if asked.healthy else "holds non-finite values"
         if not (earlier := _before(folder, asked, points)):
@@ -77,22 +77,20 @@ def _starting_point(folder: RunFolder, asked: SavedCheckpoint, there: list[Saved
             )
         warn(f"{asked.path} {flaw}, so the fork starts from the resume point before it, at step {earlier[-1].step}.")
         return earlier[-1]
-    twins = [
-        each for each in points if (each.step, each.manifest["attempt"]) == (asked.step, asked.manifest["attempt"])
-    ]
+    twins = [each for each in points if (each.step, each.attempt) == (asked.step, asked.attempt)]
     return twins[-1] if twins and asked.kind == "best" else asked
 
 
 def _before(folder: RunFolder, last: SavedCheckpoint, among: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """Those that were saved on the way to `last`, as against later or in a branch that a resume abandoned."""
-    attempt, serial = last.manifest["attempt"], last.manifest["serial"]
+    attempt, serial = last.attempt, last.manifest["serial"]
     segments = lineage.leading_to(folder, lineage.start_of(folder, attempt), last.manifest["journal"]["offset"])
     ends = {segment.start.attempt: segment.end or 0 for segment in segments}
     return [
         each
         for each in among
-        if each.manifest["journal"]["offset"] <= ends.get(each.manifest["attempt"], -1)
-        and (each.manifest["attempt"], each.manifest["serial"]) < (attempt, serial)
+        if each.manifest["journal"]["offset"] <= ends.get(each.attempt, -1)
+        and (each.attempt, each.manifest["serial"]) < (attempt, serial)
     ]
 
 
@@ -119,7 +117,7 @@ def _copy_checkpoint(checkpoint: SavedCheckpoint, target: Path) -> None:
 
 
 def _copy_attempts(old: RunFolder, new: RunFolder, chosen: SavedCheckpoint) -> None:
-    last, offset = chosen.manifest["attempt"], chosen.manifest["journal"]["offset"]
+    last, offset = chosen.attempt, chosen.manifest["journal"]["offset"]
     if not lineage.start_of(old, last) or old.journal(last).stat().st_size < offset:
         raise NotFound(
             f"{old.journal(last)} lacks the history of {chosen.name}. Restore it from a copy, or start a new run from "
@@ -194,7 +192,7 @@ def _rest_of_step(folder: RunFolder, saved: SavedCheckpoint) -> list[Event]:
     if saved.kind != "best":
         return []
     events: list[Event] = []
-    for event in lineage.read(folder.journal(saved.manifest["attempt"]), saved.manifest["journal"]["offset"]):
+    for event in lineage.read(folder.journal(saved.attempt), saved.manifest["journal"]["offset"]):
         if isinstance(event, Metrics) and not isinstance(event, Stats):
             if event.step > saved.step:
                 break
@@ -215,7 +213,7 @@ def _closing_events(source: RunFolder, point: SavedCheckpoint) -> list[Event]:
 
 
 def _append(folder: RunFolder, at: SavedCheckpoint, events: list[Event]) -> JournalRecord:
-    with folder.journal(at.manifest["attempt"]).open("ab") as file:
+    with folder.journal(at.attempt).open("ab") as file:
         file.writelines(map(journal.encode, events))
         return JournalRecord(event=at.manifest["journal"]["event"] + len(events), offset=file.tell())
 

@@ -72,7 +72,7 @@ def _lacking(run: RunFolder, checkpoint: SavedCheckpoint) -> Iterator[str]:
     there = {each.name for each in checkpoint_paths(run.checkpoints)}
     for name in (name for name in checkpoint.manifest["needs"] if name not in there):
         yield f"{run.checkpoints}/{name} is missing. It ended an earlier phase, and {checkpoint.name} needs it."
-    journal, end = run.journal(checkpoint.manifest["attempt"]), checkpoint.manifest["journal"]["offset"]
+    journal, end = run.journal(checkpoint.attempt), checkpoint.manifest["journal"]["offset"]
     if journal.exists() and not lineage.reaches(journal, end):
         yield f"{journal} is cut short: the history of {checkpoint.name} goes up to byte {end}."
 

@@ -37,8 +37,8 @@ def bundle(
         raise UsageError(f"{target} lies among the run's checkpoints, which never change. Choose another place.")
     part = part or _usual_part(checkpoint)
     model = "model" if part.startswith("ema") and "model" in checkpoint.parts else part  # an average has no class
-    attempt = checkpoint.manifest["attempt"]
-    start, environment = lineage.start_of(folder, attempt), _environment(folder.attempt(attempt))
+    attempt = folder.attempt(checkpoint.attempt)
+    start, environment = lineage.start_of(folder, checkpoint.attempt), _environment(attempt)
     with sources.opened_part(checkpoint, part) as stored:
         if not stored.arrays:
             raise UsageError(f"{stored.label} holds no arrays. Pick one of these: {listing(checkpoint.parts, 30)}.")
@@ -47,7 +47,7 @@ def bundle(
         config = _below(start.config if start else history.config, config_key, history.path)
         records = {"run": history.id, "step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
         description = {
-            "class": _class(checkpoint, model, _sound_copies(folder.attempt(attempt) / "code", environment)),
+            "class": _class(checkpoint, model, _sound_copies(attempt / "code", environment)),
             "parameters": _counts(stored, environment.get("parameters", {}).get(model, {})),
             "versions": _versions(stored, environment),
             "bundled": {"part": part, "checkpoint": checkpoint.name, "kind": checkpoint.kind},

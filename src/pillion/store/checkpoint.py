@@ -73,11 +73,13 @@ class SavedCheckpoint:
         self.outline = outline_of(self.manifest)
         self.step: int = self.manifest["step"]
         self.epoch: int = self.manifest["epoch"]
+        self.attempt: int = self.manifest["attempt"]
         self.kind: Kind = self.manifest["kind"]
         self.metrics: dict[str, float] = self.manifest["metrics"]
         """The scores given at this very step."""
         self.labels: dict[str, Any] = self.manifest["labels"]
         self.healthy = not self.manifest["nonfinite"]
+        self.is_resume_point = self.kind == "resume" and self.healthy
         self._verified: set[str] = set()
 
     @classmethod
@@ -108,12 +110,12 @@ class SavedCheckpoint:
         own = record.get("ranks", {}).get(str(rank))
         return PartRecord(structure=own["structure"], arrays=record["arrays"] | own["arrays"]) if own else record
 
+    def files_of(self, part: str) -> set[str]:
+        return {chunk["file"] for array in self.part(part)["arrays"].values() for chunk in array["chunks"]}
+
     def verify(self, part: str | None = None) -> None:
         """Compare the files of one part, or all files, with their checksums."""
-        names = set(self.manifest["files"])
-        if part is not None:
-            names = {chunk["file"] for array in self.part(part)["arrays"].values() for chunk in array["chunks"]}
-        self._verify_files(names)
+        self._verify_files(set(self.manifest["files"]) if part is None else self.files_of(part))
 
     def verify_together(self, group: Group) -> None:
         """Each rank checks a share of the files: where it can, those that it wrote and is about to read."""

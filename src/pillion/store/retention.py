@@ -23,7 +23,7 @@ class Retention:
 
 def expendable(checkpoints: Sequence[SavedCheckpoint], policy: Retention) -> list[SavedCheckpoint]:
     """`checkpoints` come oldest first."""
-    points = _distinct([each for each in checkpoints if each.kind == "resume" and each.healthy])
+    points = _distinct([each for each in checkpoints if each.is_resume_point])
     kept = points[-max(policy.keep, 1) :]
     if policy.keep_every:
         kept += [each for each in points if each.step % policy.keep_every == 0]
@@ -34,9 +34,8 @@ def expendable(checkpoints: Sequence[SavedCheckpoint], policy: Retention) -> lis
     kept += [each for each in checkpoints if each.kind in ("resume", "final") and not each.healthy][-1:]
     # A `final` checkpoint, for as long as it is what "latest" means.
     kept += [each for each in checkpoints if each.kind in ("resume", "final") and each.healthy][-1:]
-    names = {each.name for each in kept} | {
-        name for each in kept if each.kind == "resume" for name in each.outline["needs"]
-    }
+    names = {each.name for each in kept}
+    names.update(name for each in kept if each.kind == "resume" for name in each.outline["needs"])
     return [each for each in checkpoints if each.name not in names]
 
 

@@ -22,7 +22,7 @@ from pillion.plugins.view import RunView
 from pillion.store import files
 from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.folder import RunFolder
-from pillion.store.remote import download, layout, storage
+from pillion.store.remote import download, storage
 from pillion.store.remote.upload import Displaced, Upload
 from pillion.store.retention import Retention
 
@@ -190,7 +190,7 @@ class _Sender:
         return retention_of(self._run.plugins, checkpoints)
 
     def _what_is_left(self) -> str:
-        steps = [each.step for each in self._upload.mirrored if layout.is_resume_point(each)]
+        steps = [each.step for each in self._upload.mirrored if each.is_resume_point]
         has = f"its newest resume point is step {steps[-1]}" if steps else "it is not known to hold a resume point"
         return (
             f"The end of the run has not reached the mirror: {has}. All of it is in {self._folder.path}. Run the same "

@@ -162,9 +162,7 @@ class _Client(Connection):
         best = saved_behind(self._run.checkpoint("best"))
         parts = [part for part in best.parts if part in _WEIGHTS]
         parts = parts if set(parts) - {"ema"} else best.parts
-        names = {
-            chunk["file"] for part in parts for each in best.part(part)["arrays"].values() for chunk in each["chunks"]
-        }
+        names = {name for part in parts for name in best.files_of(part)}
         metadata = {"step": best.step, "scores": best.metrics}
         artifact = self._wandb.Artifact(f"model-{self._own.id}", type="model", metadata=metadata)
         for name in sorted(names):

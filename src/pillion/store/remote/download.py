@@ -49,9 +49,8 @@ def move_aside(storage: Storage) -> str | None:
     if not names:
         _probe(storage)
         return None
-    target = (
-        f"old-{layout.run_id(storage, record or b'') or xxhash.xxh3_64_hexdigest(record or ' '.join(names).encode())}"
-    )
+    label = layout.run_id(storage, record or b"") or xxhash.xxh3_64_hexdigest(record or " ".join(names).encode())
+    target = f"old-{label}"
     for name in names:
         storage.move(name, f"{target}/{name}", sizes.get(name, 0))
     return f"{storage.shown}/{target}"
@@ -107,7 +106,7 @@ def is_whole(path: Path, expected: manifest.FileRecord) -> bool:
 def can_go_on_alone(folder: RunFolder) -> bool:
     """Whether the folder has a resume point, and no half-done download has brought word of a later one."""
     saved = readable(folder.checkpoints)
-    if not any(map(layout.is_resume_point, saved)):
+    if not any(each.is_resume_point for each in saved):
         return False
     last = lineage.last_saved(folder)
     return last is None or layout.order(last) <= layout.order(saved[-1].name)
@@ -162,7 +161,7 @@ def _fetch_checkpoints(storage: Storage, folder: RunFolder, sizes: dict[str, int
     mirrored, unreadable = layout.checkpoints(storage, sizes, storage.scratch / "manifests")
     faults = {name: f"{storage.shown}/checkpoints/{name}/{manifest.NAME} is damaged." for name in unreadable}
     local = readable(folder.checkpoints)
-    own = next((each for each in reversed(local) if layout.is_resume_point(each) and _verifies(each)), None)
+    own = next((each for each in reversed(local) if each.is_resume_point and _verifies(each)), None)
     point, drafts = own, {}
 
     def draft(checkpoint: SavedCheckpoint) -> bool:
@@ -176,7 +175,7 @@ def _fetch_checkpoints(storage: Storage, folder: RunFolder, sizes: dict[str, int
         return than is None or layout.order(name) > layout.order(than.name)
 
     for each in reversed(mirrored):
-        if layout.is_resume_point(each) and is_newer(each.name, own):
+        if each.is_resume_point and is_newer(each.name, own):
             console.say(f"fetching step {each.step} from {storage.shown}")
             if draft(each):
                 point = each

@@ -114,10 +114,6 @@ def order(name: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"[0-9]+", name)[1:])
 
 
-def is_resume_point(checkpoint: SavedCheckpoint) -> bool:
-    return checkpoint.kind == "resume" and checkpoint.healthy
-
-
 def is_half_sent(name: str) -> bool:
     """A piece of journal or an attachment whose upload was killed. No later upload need have the same name."""
     folder, _, base = name.rpartition("/")

@@ -184,7 +184,7 @@ class Upload:
         for file, record in records.items():
             if self._sizes.get(key := _key(name, file)) != record["size"]:
                 self._sizes[key] = self._storage.put(checkpoint.path / file, key)
-        if layout.is_resume_point(checkpoint):
+        if checkpoint.is_resume_point:
             earlier = [each for each in self.mirrored if layout.order(each.name) < layout.order(name)]
             pinned = self._policy([*earlier, checkpoint]).pinned
             self._write(_key(name, layout.PINS), layout.note(pinned))
