@@ -1,6 +1,5 @@
 """Appends captured values to a file. `docs/format.md` describes the format."""
 
-import itertools
 import json
 import os
 import re
@@ -111,10 +110,10 @@ def _claim(folder: Path) -> tuple[Path, BinaryIO]:
     """A new file that sorts after all others, whichever of them were deleted and whoever else is claiming one."""
     folder.mkdir(parents=True, exist_ok=True)
     taken = [int(match[1]) for name in os.listdir(folder) if (match := FILE_NAME.fullmatch(name))]
-    for number in itertools.count(max(taken, default=0) + 1):
+    number = max(taken, default=0) + 1
+    while True:
         path = folder / f"{number:04d}.capture"
         try:
             return path, path.open("xb")
         except FileExistsError:
-            continue
-    raise AssertionError("unreachable")
+            number += 1

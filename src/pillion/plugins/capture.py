@@ -59,7 +59,7 @@ class Capture(Plugin):
         try:
             self._recorder = self._block.enter_context(block)
         except StorageError as error:
-            self._warn_once(run, "storage", f"{error} Training goes on without these captures.")
+            self._go_on_without(run, error)
 
     def on_step(self, run: RunView) -> None:
         if ended := self._recorder:
@@ -73,7 +73,7 @@ class Capture(Plugin):
         try:
             self._block.close()
         except StorageError as error:
-            self._warn_once(run, "storage", f"{error} Training goes on without these captures.")
+            self._go_on_without(run, error)
 
     def state_dict(self) -> dict[str, Any]:
         return {"due": self._due}
@@ -91,6 +91,6 @@ class Capture(Plugin):
         self._told.add(topic)
         return first
 
-    def _warn_once(self, run: RunView, topic: str, message: str) -> None:
-        if self._first_time(topic):
-            run.warn(message)
+    def _go_on_without(self, run: RunView, error: StorageError) -> None:
+        if self._first_time("storage"):
+            run.warn(f"{error} Training goes on without these captures.")

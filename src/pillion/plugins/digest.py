@@ -44,8 +44,8 @@ class Spread:
 class Digest:
     """With no globs, it takes what the script logged and leaves out what the monitors did."""
 
-    def __init__(self, include: str | Iterable[str] | None) -> None:
-        self._globs = None if include is None else [include] if isinstance(include, str) else list(include)
+    def __init__(self, include: str | list[str] | None) -> None:
+        self._globs = include
         self._wanted: dict[str, bool] = {}
         self._metrics: dict[str, Spread] = {}
         self._rows: list[dict[str, float]] = []
@@ -86,6 +86,6 @@ class Digest:
 
     def _wants(self, name: str) -> bool:
         if (wanted := self._wanted.get(name)) is None:
-            matches = globs.matches(name, self._globs or ())
-            wanted = self._wanted[name] = not name.startswith(_MONITORS) if self._globs is None else matches
+            wanted = not name.startswith(_MONITORS) if self._globs is None else globs.matches(name, self._globs)
+            self._wanted[name] = wanted
         return wanted

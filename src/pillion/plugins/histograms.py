@@ -35,9 +35,8 @@ class Histograms(Plugin):
     def on_boundary(self, run: RunView) -> None:
         if not (self._schedule.due(run) or (run.step == 1 and run.previous[0] == 0)):
             return
-        patterns = [self.include] if isinstance(self.include, str) else self.include
         weights = parameters(run)
-        chosen = [name for name in weights if globs.matches(name, patterns)]
+        chosen = [name for name in weights if globs.matches(name, self.include)]
         if not chosen and not self._warned:
             self._warned = True
             run.warn(f"Histograms(include={self.include!r}) matches no tracked weight. There are: {listing(weights)}.")

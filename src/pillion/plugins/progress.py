@@ -1,5 +1,6 @@
 """Shows how the run is doing."""
 
+import dataclasses
 import itertools
 import math
 import operator
@@ -171,10 +172,7 @@ class _Pace:
             while len(self._marks) > 2 and event.time - self._marks[1][0] > _RATE_SECONDS:
                 self._marks.popleft()
         elif type(event) is Epoch:
-            at = self._position
-            self._position = Position(
-                step=event.step, epoch=event.epoch, batch=0, batches=at.batches, steps=at.steps, epochs=at.epochs
-            )
+            self._position = dataclasses.replace(self._position, step=event.step, epoch=event.epoch, batch=0)
         if event.step > self.step:
             self._time, self.step = event.time, event.step
         elif type(event) is End:

@@ -16,7 +16,7 @@ from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker
 
 _ID, _SENT = "pillion.id", "pillion.sent"
 _LONGEST_PARAM = 6000
-_STATUS = {"finished": "FINISHED", "paused": "SCHEDULED", "killed": "KILLED", "running": "RUNNING"}
+_STATUS = {"finished": "FINISHED", "paused": "SCHEDULED", "killed": "KILLED"}
 
 
 @plugin("mlflow")
@@ -52,9 +52,8 @@ class _Client(Connection):
         key = re.sub(r"\W", "_", run.id)
         tags = {safe_name(name): value for name, value in (options.tags or {}).items()} | {_ID: key}
         found = client.search_runs([experiment], f"tags.`{_ID}` = '{key}'", max_results=1)
-        own = (
-            found[0] if found else client.create_run(experiment, tags=tags, run_name=options.run_name or run.path.name)
-        )
+        run_name = options.run_name or run.path.name
+        own = found[0] if found else client.create_run(experiment, tags=tags, run_name=run_name)
         self._id: str = own.info.run_id
         self.where = f"MLflow run {self._id}"
         self.sent = parse_sent(own.data.tags.get(_SENT))

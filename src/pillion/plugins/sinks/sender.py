@@ -161,11 +161,8 @@ class _Follower:
         while True:
             time.sleep(5 * _LOOK_EVERY)
             now, own = time.monotonic(), time.thread_time()
-            if (
-                not self._calling
-                or self._progress != progress
-                or time.process_time() - own - worked > _IDLE_SHARE * stall
-            ):
+            is_working = time.process_time() - own - worked > _IDLE_SHARE * stall
+            if not self._calling or self._progress != progress or is_working:
                 since, progress, worked = now, self._progress, time.process_time() - own
             hangs = now - since > stall
             if hangs and not self._has_complained:
