@@ -16,7 +16,7 @@ _BUDGET = {"loop": Either("steps", "epochs", "batches"), "steps": _LIMIT, "epoch
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """An outermost loop. Its limits are totals for the run, and None is no limit."""
+    """The kind of an outermost loop and its limits, which are totals for the run. None is no limit."""
 
     loop: Literal["steps", "epochs", "batches"]
     steps: int | None = None
@@ -82,11 +82,11 @@ class Cursor:
 
     @property
     def budget(self) -> Budget:
-        """That of the last phase."""
+        """The budget of the last phase."""
         return self.phases[-1].budget
 
     def is_spent(self, budget: Budget) -> bool:
-        """An epoch that has begun still gets its tail."""
+        """Whether the loop is over. One that was told to end still finishes the code of an epoch that has begun."""
         if self.ending and not (self.in_epoch and budget.loop == "epochs"):
             return True
         return budget.is_reached(self.step, self.epoch)

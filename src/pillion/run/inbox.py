@@ -15,7 +15,7 @@ class Requests:
     pause: bool = False
     ending: Ending | None = None
     reason: str | None = None
-    """For an early stop."""
+    """Why a plugin stops the run early."""
     proposals: dict[str, Any] = field(default_factory=dict)
     """What plugins want all ranks to agree on."""
     bad_save: bool = False
@@ -35,7 +35,7 @@ class Inbox:
     def __init__(self) -> None:
         self.requests = Requests()
         self.has_news = False
-        """The one flag that an ordinary step has to look at."""
+        """Set by every request and by `wake`, so that an ordinary step need not look at the requests."""
         self._agreed: dict[str, Any] = {}
 
     def wake(self) -> None:
@@ -69,7 +69,7 @@ class Inbox:
         self.requests.save = False
 
     def take(self) -> Requests:
-        """A pause stays asked for, since it ends the attempt."""
+        """Returns the requests and clears them. A pause stays asked for, since it ends the attempt."""
         requests = self.requests
         taken = replace(requests)
         requests.save, requests.ending, requests.proposals = False, None, {}

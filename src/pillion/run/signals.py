@@ -20,7 +20,7 @@ class Signals:
     ) -> None:
         self.received: int | None = None
         self.insisted = False
-        """A second Ctrl-C."""
+        """Whether a second Ctrl-C has come, which ends the run without waiting for a save."""
         self._on_signal, self._pause_now, self._can_wait, self._is_held = on_signal, pause_now, can_wait, False
         self._earlier: dict[int, Any] = {}
         self._frames: dict[int, types.FrameType | None] = {}

@@ -28,7 +28,7 @@ class LoopState:
     cursor: Cursor
     stage: Stage
     budget: Budget | None = None
-    """That of the outermost loop, while one is open."""
+    """The budget of the outermost loop, while one is open."""
     previous: tuple[int, int] = (0, 0)
     """The step and the epoch at the last boundary."""
     steps_in_pass: int | None = None

@@ -36,6 +36,7 @@ class ResumeSource:
         return self.latest is not None and "offset" in self.epilogue
 
     def has_ranks(self, count: int) -> bool:
+        """Whether the run was saved on this many ranks, or is new."""
         return self.latest is None or self.latest.checkpoint.manifest["world_size"] == count
 
     def once(self) -> set[str]:

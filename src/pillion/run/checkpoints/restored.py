@@ -15,7 +15,7 @@ from pillion.store import files
 from pillion.store.manifest import PartRecord
 
 Marks = dict[str, tuple[ArraySpec, int]]
-"""By the keys of a part's arrays, with their digests."""
+"""The spec and the digest of each array in a part, by its key."""
 
 
 class _AsRestored(NamedTuple):
@@ -27,7 +27,7 @@ class _AsRestored(NamedTuple):
     """A digest of its plain values."""
     settings: dict[str, Any]
     kinds: set[str]
-    """Of the objects in it."""
+    """The adapter kinds of the objects in it."""
 
 
 class Restored:

@@ -34,6 +34,7 @@ class Resume:
         self._phase = 0
         """The phase that the script's next outermost loop is expected to repeat."""
         self._overtook: Budget | None = None
+        """A loop that matched no saved phase, and so went on with the last one while earlier ones were still due."""
         self._passes_skipped = 0
         self.has_caught_up = False
         """After `enter`: whether the script is now where the run stood. If not, a later loop or `seek` gets there."""
@@ -56,6 +57,7 @@ class Resume:
                 self._notices.warn(message)
 
     def track_for_plugin(self, parts: Mapping[str, Any]) -> None:
+        """Restores a plugin's parts ahead of the loop, if the checkpoint has them."""
         saved = point.checkpoint.parts if (point := self._upcoming()) else []
         if new := {name: each for name, each in parts.items() if name in saved and name not in self._tracked.things}:
             self.track(new, of_plugin=True)
@@ -99,7 +101,7 @@ class Resume:
         if self._passes_skipped == self._cursor.passes:
             return False
         self._passes_skipped += 1
-        self._run_state.rewind(2 * self._passes_skipped)
+        self._run_state.rewind(2 * self._passes_skipped)  # the end of that pass
         return True
 
     def seek(self) -> None:
@@ -109,7 +111,7 @@ class Resume:
         taken_up = self._cursor.to_dict()  # with the budget that the script gives now
         if (position := latest.read("pass", self._tracked, None)) is not None:
             run_state.data_state.forget_assumptions()
-            run_state.rewind(-1)
+            run_state.rewind(-1)  # the start of the interrupted pass
             if problem := run_state.data_pass.resume(position):
                 self._notices.data_not_exact(problem)
         self._restore(latest, data_state=False)

@@ -57,6 +57,7 @@ class RunState:
         self.once = set(once)
         """The names for which `run.once` has been True."""
         self.epoch_starts: list[EpochStart] = []
+        """Under `run.epochs`: the start of the epoch, and then the start and the end of each of its passes."""
         self.data_state = DataState(notices.data_not_exact)
         self.data_pass: passes.Pass | None = None
         self._scores: tuple[int, dict[str, float]] = (0, {})
@@ -87,7 +88,7 @@ class RunState:
         return parts
 
     def load(self, point: "ResumePoint", *, data_state: bool) -> None:
-        """Follows the restore of the tracked parts. The global generators come last, since any load may draw."""
+        """Call it after the tracked parts are restored. The global generators come last, since any load may draw."""
         own = point.own
         self._hooks.load_state_dict(point.read("plugins", self._tracked, self._hooks.state_dict()))
         self.cursor.load(own["cursor"])
@@ -115,7 +116,7 @@ class RunState:
         self.epoch_starts.append(EpochStart(self._tracked.epoch_start(), self.cursor.step, self.cursor.batch))
 
     def rewind(self, index: int) -> None:
-        """To one of `epoch_starts`."""
+        """Puts the counters, the generators and the small values back to `epoch_starts[index]`."""
         state, self.cursor.step, self.cursor.batch = self.epoch_starts[index]
         self._tracked.rewind(state)
 
@@ -141,7 +142,7 @@ class RunState:
 
 
 class ResumePoint:
-    """A checkpoint whose files have been verified, and whose `RunState` has been read into `own`."""
+    """A verified checkpoint to restore from. `own` is pillion's own part of it, as `RunState.encode` wrote it."""
 
     def __init__(self, checkpoint: SavedCheckpoint, group: Group) -> None:
         checkpoint.verify_together(group)
@@ -159,7 +160,7 @@ class ResumePoint:
         return Cursor().load(self.own["cursor"])
 
     def read(self, key: str, tracked: Tracked, live: Any) -> Any:
-        """For "plugins" and "pass". They can hold the user's own types, which only their `live` counterparts tell."""
+        """Builds "plugins" or "pass", which `own` lacks: they can hold the user's types, found through `live`."""
         with ArrayReader(self.checkpoint, self._rank) as reader:
             saved = decode_part(self.checkpoint.part(OWN_PART, self._rank), reader)[key]
             return Restorer(tracked, Restoration(str(self.checkpoint.path)), (key,)).plan_anew(saved, live)()

@@ -1,4 +1,4 @@
-"""A save has three steps: `copy` while the loop waits, `write` on a thread, and `deliver` at a later boundary."""
+"""A save has three steps: `copy` while the loop waits, `_commit` on a thread, and `deliver` at a later boundary."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ from pillion.store.staging import StagingMemory
 
 _FIRST_RETRY, _LONGEST_RETRY = 5.0, 300.0
 _HEAD_START = 0.001
-"""Seconds that the writer leaves the GIL to the loop, which needs it to get back into the framework's kernels."""
+"""Seconds that the save's thread leaves the GIL to the loop, which needs it to get back into its kernels."""
 
 
 @dataclass
@@ -145,7 +145,10 @@ class Saver:
         return any(isinstance(outcome, Exception) or not outcome.healthy for _, outcome in list(self._undelivered))
 
     def deliver(self, *, to_plugins: bool = True, bad_ones: bool = True) -> None:
-        """Tells the plugins and the user of the saves that have ended since the last call."""
+        """Tells the plugins and the user of the saves that have ended since the last call.
+
+        Without `bad_ones` it holds off while one has failed or is unhealthy, since all ranks must hear that together.
+        """
         while self._undelivered and (bad_ones or not self.has_bad_save()):
             kind, outcome = self._undelivered.popleft()
             if isinstance(outcome, Exception):
@@ -201,7 +204,7 @@ class Saver:
             self.wait()
 
     def _commit(self, save: PendingSave) -> None:
-        """On the writer's thread, like the two methods below."""
+        """On the save's thread, like the two methods below."""
         began = time.monotonic()
         time.sleep(_HEAD_START)
         outcome: SavedCheckpoint | Exception
@@ -215,7 +218,7 @@ class Saver:
             outcome = error
             _drop_tracebacks(error)
         save.snapshot.close()
-        # The writer competes with training for the processor and the disk; count a tenth of its time.
+        # This thread competes with training for the processor and the disk; count a tenth of its time.
         waited = (time.monotonic() - began) * (0.1 if save.snapshot.copied else 1)
         self.clock = SaveClock(self.clock.at, save.blocked + waited)
         if not self._abandoned.is_set():

@@ -14,7 +14,7 @@ from pillion.state.tracked import Tracked
 from pillion.store import files
 
 _REVIEWS = (1, 16, 256)
-"""Steps into a loop."""
+"""`review` is called this many steps into a loop."""
 
 
 class StartupChecks:
@@ -24,7 +24,7 @@ class StartupChecks:
         self._cursor, self._tracked, self._saver, self._writer, self._notices = cursor, tracked, saver, writer, notices
         self._first_step = self._marked_at = 0
         self._marks: dict[str, int] = {}
-        """Of the tracked arrays, for as long as none has been seen to change."""
+        """Digests of the tracked arrays, kept until one has been seen to change."""
         self.review_at = math.inf
 
     @files.without_collection()

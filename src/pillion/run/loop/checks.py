@@ -24,7 +24,7 @@ from pillion.state.tracked import Tracked
 
 @dataclass
 class Checks:
-    """Asks the plugins whether an update may go ahead, and remembers the last step in which one might not."""
+    """Asks the plugins whether an update may go ahead, and remembers the last step in which they refused."""
 
     view: RunView
     state: LoopState

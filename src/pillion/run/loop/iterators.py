@@ -48,7 +48,10 @@ class Iterators:
 
 
 class Steps(Generic[T]):
-    """Gives its generator away to the `for` statement, so that `break` is seen at once even under a progress bar."""
+    """What `run.steps`, `run.epochs` and `run.batches` return.
+
+    It keeps no reference to the generator that it gives a `for`, so `break` closes that even under a progress bar.
+    """
 
     def __init__(self, begin: Callable[[], Generator[T, None, None]]) -> None:
         self._begin = begin

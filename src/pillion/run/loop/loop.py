@@ -82,14 +82,14 @@ class Loop:
     startup_checks: StartupChecks
     signals: Signals
     announce: Callable[[bool], None]
-    """Called when it is clear whether the run trains on."""
+    """Prints the line "resumed at step ...". It is told whether the run has steps left to take."""
     leave_paused: Callable[[], NoReturn]
 
     entered: list[Budget] = field(default_factory=list, init=False)
     """The outermost loops that the script has come to in this attempt."""
     has_trained: bool = field(default=False, init=False)
     ended_by_break: bool = field(default=False, init=False)
-    """Of the last outermost loop."""
+    """Whether the script left its last outermost loop by `break`."""
 
     def __post_init__(self) -> None:
         self._cursor, self._pid = self.state.cursor, os.getpid()
@@ -136,7 +136,7 @@ class Loop:
         return item
 
     def end_step(self) -> None:
-        """Counts the step, and closes its metrics."""
+        """Counts the step, and closes its metrics. For `run.epochs`, it ends the epoch."""
         state, cursor, window = self.state, self._cursor, self.window
         if state.stage is not IN_STEP:
             self._require_caught_up()
@@ -144,7 +144,7 @@ class Loop:
         cursor.step += 1
         cursor.batch += cursor.in_pass
         state.stage = BETWEEN_STEPS
-        if self.inbox.has_news:  # as after a skipped update
+        if self.inbox.has_news:  # `run.check` sets it when it skips an update
             for hooks in self.tracked.framework_hooks():
                 hooks.end_step()
         if window.values or window.media:
@@ -175,7 +175,7 @@ class Loop:
     # The boundary
 
     def _boundary(self) -> bool:
-        """Between two steps the state is whole: only here does a run save or pause. False if the loop is to end."""
+        """Between two steps the state is whole: the run saves, pauses or ends here. False if the loop is to end."""
         state, cursor, window = self.state, self._cursor, self.window
         if state.stage is not BETWEEN_STEPS:
             self.settle()

@@ -75,7 +75,7 @@ class Histogram(Loggable):
 
 
 class _Stored(Loggable):
-    """One that becomes a file in the run's `media/`."""
+    """A `Loggable` that becomes a file in the run's `media/`."""
 
     def __init__(self, source: Path | bytes, mime: str, suffix: str, caption: str | None) -> None:
         self._source, self._mime, self._suffix = source, mime, suffix

@@ -72,7 +72,7 @@ class Writer:
 
 
 class FolderWriter(Writer):
-    """Rank 0's. It owns the lock, the journal, the record of the environment, and the sinks' threads."""
+    """The `Writer` of rank 0. It owns the lock, the journal, the record of the environment, and the sinks' threads."""
 
     def __init__(self, options: Options) -> None:
         self._options, self._folder = options, options.folder
