@@ -15,8 +15,7 @@ _array_types: dict[type, Framework | None] = {}
 
 @functools.cache
 def named(name: str) -> Framework:
-    framework: Framework = importlib.import_module(f"pillion.frameworks.{name}").FRAMEWORK
-    return framework
+    return importlib.import_module(f"pillion.frameworks.{name}").FRAMEWORK
 
 
 def extension(framework: Framework | str, module: str) -> Any:

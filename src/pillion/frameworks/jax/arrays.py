@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from pillion.errors import PillionError, StateMismatch, Untrackable
-from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.frameworks.base import MISSING, ArraySpec, SavedArray
 from pillion.store import dtypes
 
 
@@ -43,7 +43,7 @@ def _spec(dtype: np.dtype[Any], shape: tuple[int, ...], sharding: Sharding | Non
     return ArraySpec(dtype.name, shape, traits | ({"sharding": _describe_sharding(sharding)} if sharding else {}))
 
 
-def build(saved: SavedArray, like: Any) -> Any:
+def build(saved: SavedArray, like: Any = MISSING) -> Any:
     try:
         return _build(saved, like)
     except (PillionError, RuntimeError, MemoryError):  # the disk's or the device's doing

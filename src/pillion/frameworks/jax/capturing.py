@@ -90,8 +90,7 @@ def watching(model: Any, offer: Offer) -> contextlib.AbstractContextManager[Any]
             offer(dotted(context.module.path), output)
         return output
 
-    context: contextlib.AbstractContextManager[Any] = sys.modules["flax.linen"].intercept_methods(intercept)
-    return context
+    return sys.modules["flax.linen"].intercept_methods(intercept)
 
 
 class _Watcher(threading.local):

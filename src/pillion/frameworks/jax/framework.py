@@ -10,17 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import (
-    MISSING,
-    ArraySpec,
-    Framework,
-    Path,
-    Pending,
-    SavedArray,
-    Shard,
-    careful_norm,
-    spread,
-)
+from pillion.frameworks.base import Framework, Path, Pending, Shard, careful_norm, spread
 from pillion.frameworks.jax import arrays, internals
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
@@ -33,11 +23,11 @@ class Jax(Framework):
     mutable = False
     adapters = (NnxAdapter(), NnxVariableAdapter(), PytreeAdapter())
 
+    describe = staticmethod(arrays.describe)
+    build = staticmethod(arrays.build)
+
     def is_array(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
-
-    def describe(self, array: Any) -> ArraySpec:
-        return arrays.describe(array)
 
     def identity(self, array: Any) -> Hashable:
         return id(array)
@@ -64,9 +54,6 @@ class Jax(Framework):
         return (
             array if self.shards(array) is None else jnp.asarray(multihost_utils.process_allgather(array, tiled=True))
         )
-
-    def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
-        return arrays.build(saved, like)
 
     def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
         for array in arrays:

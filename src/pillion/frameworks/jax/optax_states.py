@@ -7,6 +7,7 @@ import jax
 
 from pillion.frameworks.base import Pending
 from pillion.frameworks.jax import FRAMEWORK
+from pillion.frameworks.jax.trees import key_name
 
 _FIELDS = ("learning_rate", "mini_step", "gradient_step")
 
@@ -54,10 +55,6 @@ class _Places:
         for index, (path, leaf) in enumerate(pairs):
             if isinstance(leaf, jax.Array) and leaf.ndim == 0:
                 # The last key of an NNX variable is `value`.
-                *parents, field = [name for key in path if (name := _name(key)) != "value"] or [None]
+                *parents, field = [name for key in path if (name := key_name(key)) != "value"] or [None]
                 if field in _FIELDS and (field != "learning_rate" or parents[-1:] == ["hyperparams"]):
                     self.indices.setdefault(field, []).append(index)
-
-
-def _name(key: Any) -> Any:
-    return getattr(key, "name", getattr(key, "key", None))

@@ -1,25 +1,14 @@
 """PyTorch behind the framework protocol."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import (
-    MISSING,
-    ArraySpec,
-    Framework,
-    FrameworkHooks,
-    Pending,
-    SavedArray,
-    Shard,
-    Slot,
-    spread,
-)
+from pillion.frameworks.base import Framework, FrameworkHooks, Pending, Shard, Slot, spread
 from pillion.frameworks.torch import cuda, distributed, norms, reductions, tensors
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
@@ -27,7 +16,6 @@ from pillion.frameworks.torch.modules import ModuleAdapter
 from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
 from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
 from pillion.group import Channel
-from pillion.store.dtypes import Bytes
 from pillion.store.staging import Pin
 
 
@@ -44,25 +32,20 @@ class Torch(Framework):
         ConstantAdapter(),
     )
 
+    describe = staticmethod(tensors.describe)
+    describe_all = staticmethod(tensors.describe_all)
+    identity = staticmethod(tensors.identity)
+    address = staticmethod(tensors.address)
+    to_numpy = staticmethod(tensors.to_numpy)
+    build = staticmethod(tensors.build)
+    overwrite = staticmethod(tensors.overwrite)
+    copy_out = staticmethod(tensors.copy_out)
+
     def is_array(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def describe(self, array: Any) -> ArraySpec:
-        return tensors.describe(array)
-
-    def describe_all(self, values: Sequence[Any]) -> list[ArraySpec] | None:
-        return tensors.describe_all(values)
-
     def is_plain_array(self, array: Any) -> bool:
         return array.layout is torch.strided and not (array.requires_grad and array.is_leaf)
-
-    def identity(self, array: Any) -> Hashable:
-        return tensors.identity(array)
-
-    address = staticmethod(tensors.address)
-
-    def to_numpy(self, array: Any) -> NDArray[Any]:
-        return tensors.to_numpy(array)
 
     def checksums(self, array: Any) -> Any:
         return array if array.is_cpu else reductions.checksums(array)
@@ -70,17 +53,8 @@ class Torch(Framework):
     def extremes(self, array: Any) -> Any:
         return array if array.is_cpu else reductions.extremes(array)
 
-    def build(self, saved: SavedArray, like: Any = MISSING) -> Any:
-        return tensors.build(saved, like)
-
     def clone(self, array: Any) -> Any:
         return array.detach().clone()
-
-    def overwrite(self, saved: SavedArray, live: Any) -> Any:
-        return tensors.overwrite(saved, live)
-
-    def copy_out(self, arrays: Sequence[Any], targets: Sequence[Bytes]) -> None:
-        tensors.copy_out(arrays, targets)
 
     def channel(self) -> Channel | None:
         joined = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -160,8 +134,7 @@ class Torch(Framework):
 
     def devices(self) -> dict[str, Any]:
         found: dict[str, Any] = {"threads": torch.get_num_threads(), "cuda": torch.version.cuda}
-        with contextlib.suppress(AttributeError):
-            found["cpu_capability"] = torch.backends.cpu.get_cpu_capability()
+        found["cpu_capability"] = torch.backends.cpu.get_cpu_capability()
         if torch.cuda.is_initialized():
             found["cudnn"] = torch.backends.cudnn.version()
             found["gpus"] = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pillion.errors import Untrackable, UsageError
-from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.frameworks.base import MISSING, ArraySpec, SavedArray
 from pillion.frameworks.torch import cuda, distributed
 from pillion.store import dtypes, staging
 from pillion.store.dtypes import Bytes
@@ -23,14 +23,14 @@ _USUAL_SORTS = {(torch.strided, False, True, False), (torch.strided, False, Fals
 _FORM = operator.attrgetter("dtype", "shape", "is_cuda")
 
 
-def describe(tensor: torch.Tensor) -> ArraySpec:
+def describe(array: torch.Tensor) -> ArraySpec:
     # A save blocks for each question to a tensor, so the usual one is asked as few as possible.
     try:
-        if type(tensor) in _PLAIN and (tensor.is_cpu or tensor.is_cuda) and tensor.is_contiguous():
-            return _usual_spec(_FORM(tensor))
+        if type(array) in _PLAIN and (array.is_cpu or array.is_cuda) and array.is_contiguous():
+            return _usual_spec(_FORM(array))
     except (KeyError, RuntimeError):
         pass
-    return _any_spec(tensor)
+    return _any_spec(array)
 
 
 def describe_all(values: Sequence[Any]) -> list[ArraySpec] | None:
@@ -66,14 +66,14 @@ def _any_spec(tensor: torch.Tensor) -> ArraySpec:
     return ArraySpec(_NAMES[tensor.dtype], tuple(tensor.shape), traits)
 
 
-def identity(tensor: Any) -> Hashable:
-    if distributed.is_dtensor(tensor):  # by storage, which is also there where this rank's shard is empty
-        local = distributed.local(tensor)
-        return local.untyped_storage(), local.storage_offset(), tensor.shape, tensor.placements
-    address = tensor.data_ptr()
-    if not address or tensor.is_conj() or tensor.is_neg():
-        return id(tensor)
-    return address, tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
+def identity(array: Any) -> Hashable:
+    if distributed.is_dtensor(array):  # by storage, which is also there where this rank's shard is empty
+        local = distributed.local(array)
+        return local.untyped_storage(), local.storage_offset(), array.shape, array.placements
+    address = array.data_ptr()
+    if not address or array.is_conj() or array.is_neg():
+        return id(array)
+    return address, array.get_device(), array.dtype, array.shape, array.stride()
 
 
 def address(array: torch.Tensor, spec: ArraySpec) -> int:
@@ -82,20 +82,20 @@ def address(array: torch.Tensor, spec: ArraySpec) -> int:
     return array.data_ptr() if spec.nbytes else 0
 
 
-def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    if distributed.is_dtensor(tensor):
+def to_numpy(array: torch.Tensor) -> NDArray[Any]:
+    if distributed.is_dtensor(array):
         raise UsageError(
             "A DTensor is spread over the ranks, and this needs all of it. Read it from a checkpoint, which "
             "pillion.open and `pillion bundle` assemble."
         )
-    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-    dtype = dtypes.numpy_dtype(_NAMES[tensor.dtype])
-    if address := tensor.data_ptr():
-        return np.asarray(Memory(tensor, address)).view(dtype)
-    if not tensor.numel():
-        return np.empty(tensor.shape, dtype)
-    return tensor.detach().view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype)  # a wrapper, which finds its own values
+    if type(array) not in _PLAIN or not array.is_cpu or array.is_conj() or array.is_neg():
+        array = array.detach().resolve_conj().resolve_neg().cpu()
+    dtype = dtypes.numpy_dtype(_NAMES[array.dtype])
+    if address := array.data_ptr():
+        return np.asarray(Memory(array, address)).view(dtype)
+    if not array.numel():
+        return np.empty(array.shape, dtype)
+    return array.detach().view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype)  # a wrapper, which finds its own values
 
 
 class Memory:
@@ -120,7 +120,7 @@ def from_bytes(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.T
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
-def build(saved: SavedArray, like: Any) -> torch.Tensor:
+def build(saved: SavedArray, like: Any = MISSING) -> torch.Tensor:
     spec = saved.spec
     if distributed.is_dtensor(like) and like.shape == spec.shape:
         return overwrite(saved, torch.empty_like(like.detach(), dtype=getattr(torch, spec.dtype)))

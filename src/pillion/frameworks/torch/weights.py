@@ -10,10 +10,7 @@ from torch import nn
 
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.frameworks.torch import internals, tensors
-from pillion.frameworks.torch.framework import Torch
 from pillion.frameworks.torch.modules import ModuleView, fingerprint_of, unwrap
-
-_TORCH = Torch()
 
 
 class Entries:
@@ -30,7 +27,7 @@ class Entries:
             elif item.is_meta:
                 places[name] = ArraySpec(str(item.dtype).removeprefix("torch."), tuple(item.shape), {}), id(item)
             else:
-                places[name] = _TORCH.describe(item.detach()), _TORCH.identity(item)
+                places[name] = tensors.describe(item.detach()), tensors.identity(item)
         return places
 
     def is_as_saved(self, name: str, fingerprints: Mapping[str, str]) -> bool:
@@ -49,10 +46,10 @@ class Entries:
             return saved
         live = self._view.entries[name]
         if not self._is_dense(name):
-            return _TORCH.build(saved)
+            return tensors.build(saved)
         if not live.is_meta:
-            return _TORCH.overwrite(saved, live.detach())
-        built = _TORCH.build(saved)
+            return tensors.overwrite(saved, live.detach())
+        built = tensors.build(saved)
         torch.utils.swap_tensors(
             live, nn.Parameter(built, live.requires_grad) if isinstance(live, nn.Parameter) else built
         )
