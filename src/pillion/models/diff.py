@@ -209,5 +209,4 @@ def _gaps(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:
         same = np.isnan(x) & np.isnan(y)
         if a.dtype != b.dtype:
             same |= x == y
-        gaps: NDArray[np.float64] = np.abs(x - y)[~same]
-    return gaps
+        return np.abs(x - y)[~same]

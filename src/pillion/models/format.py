@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, StorageError, UsageError
 from pillion.frameworks.base import ArraySpec, SavedArray
-from pillion.models.stored import Stored, by_key, reader_of
+from pillion.models.stored import Stored, by_key
+from pillion.state.decode import reader_of
 from pillion.store import dtypes, files, forms, limits, seal, tensorfile
 
 FORMAT = 1

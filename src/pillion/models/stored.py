@@ -2,17 +2,15 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from numpy.typing import NDArray
-
 from pillion.frameworks.base import Path, SavedArray, SavedObject
 from pillion.state.adapters import adapter_for
-from pillion.state.decode import decode, decode_part
+from pillion.state.decode import decode, decode_part, reader_of
+from pillion.state.digests import without_extras
 from pillion.state.encode import Part
-from pillion.state.values import values_only
 from pillion.store.checkpoint import ArrayReader
 from pillion.store.manifest import PartRecord
 
@@ -72,7 +70,8 @@ def of_part(part: Part, label: str) -> Stored:
 
 def of_record(record: PartRecord, reader: ArrayReader, label: str) -> Stored:
     everything = decode_part({"structure": by_key(record["arrays"]), "arrays": record["arrays"]}, reader)
-    structure, used = values_only(record["structure"]), dict[str, SavedArray]()
+    structure: Any = without_extras(record["structure"])  # as `encode_values` would have made it
+    used: dict[str, SavedArray] = {}
     decode(structure, lambda key: used.setdefault(key, everything[key]))
     stored = Stored(label, structure, used)
     if stored.type and structure.get("kind") == MODULE:
@@ -83,17 +82,6 @@ def of_record(record: PartRecord, reader: ArrayReader, label: str) -> Stored:
 def by_key(keys: Any) -> Any:
     """The structure of a flat mapping from keys to their arrays."""
     return {"is": "dict", "value": {key: {"is": "array", "value": key} for key in keys}}
-
-
-def reader_of(whole: Callable[[], NDArray[Any]]) -> Callable[..., None]:
-    """A `read_into` for an array that can only be had whole. It converts to the dtype that is asked for."""
-
-    def read_into(out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
-        starts = offset or (0,) * out.ndim
-        region = tuple(slice(start, start + size) for start, size in zip(starts, out.shape, strict=True))
-        out[...] = whole()[region] if region else whole()
-
-    return read_into
 
 
 def children(node: Any) -> dict[Any, Any] | None:

@@ -13,9 +13,9 @@ from pillion.frameworks import registry
 from pillion.frameworks.base import ArraySpec, Path, SavedArray, SavedObject, dotted
 from pillion.history.reader import At
 from pillion.models import sources
-from pillion.models.stored import MODULE, Stored, children, is_module, leaves, objects_of, of_part, reader_of
+from pillion.models.stored import MODULE, Stored, children, is_module, leaves, objects_of, of_part
 from pillion.state import restore
-from pillion.state.decode import KEEP
+from pillion.state.decode import KEEP, reader_of
 from pillion.state.values import NoRun, encode_values
 from pillion.store import dtypes
 

@@ -40,8 +40,7 @@ def to_plain(config: Any) -> dict[str, Any]:
             "config must be a mapping, a dataclass, a pydantic model, an argparse namespace or an OmegaConf, "
             f"not a {type(config).__name__}."
         )
-    plain: dict[str, Any] = _Walk().value(config, ())
-    return plain
+    return _Walk().value(config, ())
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:

@@ -53,6 +53,17 @@ def identity_of(array: ArrayRecord) -> tuple[str, str]:
     return array["chunks"][0]["file"], array["chunks"][0]["key"]
 
 
+def reader_of(whole: Callable[[], NDArray[Any]]) -> Callable[..., None]:
+    """A `read_into` for an array that can only be had whole. It converts to the dtype that is asked for."""
+
+    def read_into(out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
+        starts = offset or (0,) * out.ndim
+        region = tuple(slice(start, start + size) for start, size in zip(starts, out.shape, strict=True))
+        out[...] = whole()[region] if region else whole()
+
+    return read_into
+
+
 def decode(structure: Any, array: Callable[[str], SavedArray] | None = None) -> Any:
     """Values whose objects may lack their extras or, without `array`, a self-contained epoch start."""
     return (_Decoder(array, "values") if array else _Decoder(_NO_ARRAYS.__getitem__, "epoch start")).run(structure)
@@ -144,8 +155,7 @@ class _Decoder:
     def _items(self, node: Any, depth: int) -> list[Any]:
         if not isinstance(node, list) and node["is"] not in ("numbers", "scalars", "columns"):
             raise Malformed("has no list of items", "a collection")
-        items: list[Any] = self._node(node, depth)
-        return items
+        return self._node(node, depth)
 
     def _packed(self, node: Any, depth: int) -> NDArray[Any]:
         array = self._node(node, depth + 1)
@@ -160,9 +170,4 @@ def _inline(node: dict[str, Any]) -> SavedArray:
         raise Malformed("is unknown", "an array's dtype")
     spec = ArraySpec(node["dtype"], tuple(node["shape"]), node["traits"])
     values = np.frombuffer(base64.b64decode(node["value"]), dtypes.numpy_dtype(spec.dtype)).reshape(spec.shape)
-
-    def read_into(out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
-        starts = offset or (0,) * out.ndim
-        out[...] = values[tuple(slice(start, start + size) for start, size in zip(starts, out.shape, strict=True))]
-
-    return SavedArray(spec, node["framework"], object(), read_into)
+    return SavedArray(spec, node["framework"], object(), reader_of(lambda: values))

@@ -7,7 +7,6 @@ from pillion.errors import Untrackable
 from pillion.frameworks import registry
 from pillion.frameworks.base import Adapter, Path
 from pillion.state.adapters import type_name
-from pillion.state.digests import without_extras
 from pillion.state.encode import Encoder, Part, refusal
 
 
@@ -24,11 +23,6 @@ class NoRun:
 def encode_values(value: Any, name: str, *, lenient: bool = False) -> Part:
     """Like `encode`, without what only an exact resume needs. With `lenient`, what cannot be saved becomes None."""
     return _ValuesEncoder(lenient).run(value, name)
-
-
-def values_only(structure: Any) -> Any:
-    """A checkpoint's structure as `encode_values` would have made it."""
-    return without_extras(structure)
 
 
 class _ValuesEncoder(Encoder):
