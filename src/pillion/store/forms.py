@@ -9,6 +9,7 @@ A form looks like the values that it stands for. Unlike a pydantic type, it cost
     {"a": form, str: other}                    one whose further keys are strings, each with a value of that form
 """
 
+import functools
 import reprlib
 from typing import Any
 
@@ -43,6 +44,14 @@ def fits(value: Any, form: Any) -> bool:
     except Malformed:
         return False
     return True
+
+
+@functools.cache
+def validator(kind: type) -> Any:
+    """For what has a type in place of a form. Built on first use, and pydantic is imported no sooner."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 def _require_entries(value: dict[Any, Any], form: dict[Any, Any], path: tuple[Any, ...]) -> None:

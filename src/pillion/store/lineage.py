@@ -1,6 +1,5 @@
 """Reading journals. Attempts form a tree, and a run's history is the path from the newest back to the root."""
 
-import functools
 import io
 import os
 from collections.abc import Iterator
@@ -141,13 +140,13 @@ def parse(line: bytes) -> Event | None:
         return None
     try:
         record = pydantic_core.from_json(line)
-        kind = EVENT_TYPES[record["type"]]
+        kind: Any = EVENT_TYPES[record["type"]]
         if not (0 <= record["step"] < _HIGHEST and 0 <= record["time"] < _LATEST):
             return None
         if issubclass(kind, Metrics):  # nearly every line, so it skips the general validator
             values = {name: float(value) for name, value in record["values"].items()}
             return kind(step=int(record["step"]), time=float(record["time"]), values=values)
-        event: Event = _validator(kind.type).validate_python(record)
+        event: Event = forms.validator(kind).validate_python(record)
         if isinstance(event, Start):
             forms.require(event.parent, _PARENT)
         elif isinstance(event, End):
@@ -164,13 +163,6 @@ def is_newer(line: bytes) -> bool:
     except (ValueError, TypeError, KeyError):
         return False
     return isinstance(kind, str) and kind not in EVENT_TYPES and seal.holds(line) is not False
-
-
-@functools.cache
-def _validator(name: str) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(EVENT_TYPES[name])
 
 
 def _open(path: Path) -> BinaryIO:

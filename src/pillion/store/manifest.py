@@ -1,6 +1,5 @@
 """The manifest: what a checkpoint holds, in a form that serves any number of ranks."""
 
-import functools
 import math
 import re
 from pathlib import Path
@@ -134,7 +133,7 @@ def read(folder: Path) -> Manifest:
 def _parse(data: bytes) -> Manifest:
     if not holds(data):
         raise ValueError("its checksum is wrong")
-    manifest: Manifest = _validator().validate_json(data)
+    manifest: Manifest = forms.validator(Manifest).validate_json(data)
     forms.require(manifest["labels"], _LABELS, "labels")
     if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
         raise ValueError("it names a file outside the checkpoint")
@@ -170,10 +169,3 @@ def _refuse_newer(manifest: Manifest, path: Path) -> None:
     needed = {each for each in manifest["features"] if not each.startswith(FEED)}
     if unknown := sorted({*needed, manifest["hash"]} - FEATURES - {HASH}):
         raise StorageError(f"{path} needs {listing(unknown)}, which this pillion lacks. Upgrade it. Nothing was moved.")
-
-
-@functools.cache
-def _validator() -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(Manifest)
