@@ -44,8 +44,7 @@ class Outline:
     @property
     def config(self) -> dict[str, Any]:
         self._warn_of(self._gaps_at_the_end())
-        config: dict[str, Any] = self.segments[-1].start.config if self.segments else self.record["config"]
-        return config
+        return self.segments[-1].start.config if self.segments else self.record["config"]
 
     def gaps(self) -> Iterator[str]:
         """A sentence for each part of the history that is lost."""

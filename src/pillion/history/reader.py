@@ -46,21 +46,21 @@ class History:
     @property
     def status(self) -> Status:
         """`killed` means that the journal has no end, and that no one holds the lock."""
-        return Outline(self._folder).status
+        return self._outline(newest_only=True).status
 
     @property
     def step(self) -> int:
         """Steps completed, as far as the journal has got."""
-        return Outline(self._folder).step
+        return self._outline(newest_only=True).step
 
     @property
     def config(self) -> dict[str, Any]:
         """That of the newest attempt."""
-        return Outline(self._folder).config
+        return self._outline(newest_only=True).config
 
     def metric(self, name: str) -> Series:
         """A metric's whole history, across resumes: no step twice, none missing."""
-        outline = Outline(self._folder)
+        outline = self._outline()
         steps, values = outline.series(name)
         if not steps:
             names = sorted(outline.names())
@@ -121,6 +121,10 @@ class History:
             except PillionError:
                 if checkpoint.path.exists() or isinstance(at, CheckpointInfo):  # else the live run just pruned it
                     raise
+
+    def _outline(self, *, newest_only: bool = False) -> Outline:
+        """`newest_only` is for a question that the last attempt's journal answers, so that a mirror fetches less."""
+        return Outline(self._folder)
 
     def _is_running(self, attempt: int) -> bool:
         return self._folder.attempts()[-1:] == [attempt] and self.status == "running"

@@ -5,12 +5,11 @@ import shutil
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from pillion.errors import CorruptCheckpoint, NotFound, StorageError, warn
 from pillion.events import End, Event, Status
 from pillion.history.outline import Outline
-from pillion.history.reader import History, Series
+from pillion.history.reader import History
 from pillion.store import manifest
 from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.info import CheckpointInfo
@@ -43,25 +42,10 @@ class MirroredHistory(History):
 
     @property
     def status(self) -> Status:
-        self._fetch_journals(newest_only=True)
-        last = Outline(self._folder).last_event
+        last = self._outline(newest_only=True).last_event
         if isinstance(last, End):
             return last.status
         return "running" if last and time.time() - last.time < SILENCE else "killed"
-
-    @property
-    def step(self) -> int:
-        self._fetch_journals(newest_only=True)
-        return super().step
-
-    @property
-    def config(self) -> dict[str, Any]:
-        self._fetch_journals(newest_only=True)
-        return super().config
-
-    def metric(self, name: str) -> Series:
-        self._fetch_journals()
-        return super().metric(name)
 
     def events(self, follow: bool = False) -> Iterator[Event]:
         self._fetch_journals()
@@ -77,6 +61,10 @@ class MirroredHistory(History):
     def _is_running(self, attempt: int) -> bool:
         time.sleep(_FOLLOW_EVERY if self.status == "running" else 0)
         return super()._is_running(attempt)
+
+    def _outline(self, *, newest_only: bool = False) -> Outline:
+        self._fetch_journals(newest_only=newest_only)
+        return super()._outline()
 
     def _fetch_journals(self, *, newest_only: bool = False) -> None:
         storage = self._storage

@@ -1,6 +1,7 @@
 """Keeps a copy of the run in object storage, and resumes from it on a machine that has none."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -20,11 +21,9 @@ from pillion.events import End, Event, Saved
 from pillion.plugins.base import Sink, plugin, retention_of
 from pillion.plugins.view import RunView
 from pillion.store import files
-from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.folder import RunFolder
 from pillion.store.remote import download, storage
 from pillion.store.remote.upload import Displaced, Upload
-from pillion.store.retention import Retention
 
 JOURNAL_EVERY = 10.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
@@ -123,7 +122,7 @@ class _Sender:
 
     def __init__(self, mirror: storage.Storage, run: RunView) -> None:
         self._mirror, self._run, self._folder = mirror, run, RunFolder(run.path)
-        self._upload = Upload(mirror, self._folder, self._policy, run.warn)
+        self._upload = Upload(mirror, self._folder, functools.partial(retention_of, run.plugins), run.warn)
         self._due, self._ending = threading.Event(), threading.Event()
         self._pause = self._deadline = 0.0
         self._problem: str | None = None
@@ -185,9 +184,6 @@ class _Sender:
         self._pause = _FIRST_RETRY if is_new else min(2 * self._pause, _LONGEST_RETRY)
         self._ending.wait(self._pause)
         return True
-
-    def _policy(self, checkpoints: Sequence[SavedCheckpoint]) -> Retention:
-        return retention_of(self._run.plugins, checkpoints)
 
     def _what_is_left(self) -> str:
         steps = [each.step for each in self._upload.mirrored if each.is_resume_point]
