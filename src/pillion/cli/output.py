@@ -1,15 +1,13 @@
 """What the commands print. A user's text passes through `cell` or `csv_text`, and never as markup."""
 
-import contextlib
 import csv
 import io
 import json
-import math
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -30,19 +28,13 @@ def terminal() -> Console:
     return Console(color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False)
 
 
-@contextlib.contextmanager
-def _until_pipe_closes() -> Iterator[None]:
+def write(text: str) -> None:
     try:
-        yield
+        sys.stdout.write(text)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
         raise typer.Exit(128 + signal.SIGPIPE) from None
-
-
-def write(text: str) -> None:
-    with _until_pipe_closes():
-        sys.stdout.write(text)
 
 
 def show(lines: Iterable[Text]) -> None:
@@ -53,7 +45,8 @@ def show(lines: Iterable[Text]) -> None:
 
 
 def show_json(value: Any) -> None:
-    write(json.dumps(_finite(value), indent=2) + "\n")
+    """NaN and the infinities become strings, as in the journal."""
+    write(json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=2) + "\n")
 
 
 def show_csv(rows: Sequence[dict[str, Any]]) -> None:
@@ -111,12 +104,3 @@ def ago(moment: float | None) -> str:
         return "-"
     seconds = max(time.time() - moment, 0)
     return f"{seconds / 86400:.0f} days ago" if seconds > 2 * 86400 else f"{console.duration(seconds)} ago"
-
-
-def _finite(value: Any) -> Any:
-    """NaN and the infinities become strings, as in the journal."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return [_finite(item) for item in value] if isinstance(value, list | tuple) else value
