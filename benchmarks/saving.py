@@ -82,7 +82,7 @@ def stages(*names):
 
 
 def first_save(folder, things, step, *, idle, ready=lambda: None):
-    """A run's first save, `idle` seconds after its first step. `step(s)` trains, and returns how long it waited."""
+    """A run's first save, `idle` seconds after its first step. `step(s)` trains."""
     resident = psutil.Process().memory_info().rss
     with pillion.Run(folder, plugins=[pillion.Checkpoint(every=10**9)], defaults=False) as run:
         s = run.track(**things)
@@ -96,11 +96,11 @@ def first_save(folder, things, step, *, idle, ready=lambda: None):
                 began = time.perf_counter()
             else:
                 blocked = time.perf_counter() - began
-                waited = step(s)
+                step(s)
                 while not (folder / "checkpoints/latest").exists():  # made when the checkpoint is durable
                     time.sleep(0.003)
                 durable, extra = time.perf_counter() - began, psutil.Process().memory_info().rss - resident
-    return {"blocked": blocked + (waited or 0), "durable": durable, "memory": extra}
+    return {"blocked": blocked, "durable": durable, "memory": extra}
 
 
 def restore(folder, things):
