@@ -6,7 +6,7 @@ import importlib
 
 import pillion
 from pillion.run.record import environment, sources
-from pillion.store import lineage, manifest
+from pillion.store import forms, lineage, manifest
 
 gc.disable()  # each hole that a collection leaves is a page that every child would fill, and so copy
 for name in (
@@ -21,9 +21,8 @@ for name in (
         importlib.import_module(name)
 
 pillion.Run("unused")  # builds the default plugins' validators
-manifest._validator()
-for kind in lineage.EVENT_TYPES:
-    lineage._validator(kind)
+for kind in (manifest.Manifest, *lineage.EVENT_TYPES.values()):
+    forms.validator(kind)
 environment._variables()
 sources.own_modules()
 gc.freeze()
