@@ -16,6 +16,10 @@ _TENSOR = Either(SavedArray, SavedObject)
 _TRAINING = {"frozen": [str], "gradients": {str: _TENSOR}, "spent": [str], **_NAMED}
 _SPARSE = {"size": [int], "values": SavedArray}
 
+_ATTRIBUTES = {str: (Either("in place", "refilled", "assigned", "generator"), object)}
+_OPTIMIZER = {"state": dict, "param_groups": [{"params": [str], object: object}]}
+_BY_NAME = {"shapes": {str: str}, "parameters": {str: _TENSOR}}
+
 _STATES: dict[str, Any] = {
     **dict.fromkeys(("namedtuple", "dataclass", "attributes", "torch.module", "torch.loader"), _NAMED),
     **dict.fromkeys(("enum", "path", "torch.constant"), str),
@@ -27,19 +31,32 @@ _STATES: dict[str, Any] = {
 }
 _EXTRAS: dict[str, Any] = {
     "jax.nnx": Either(None, {str: bool}),
-    "torch.leaf": {"parameter": bool, **_TRAINING},
+    "torch.leaf": {"parameter": bool, "trained?": _TENSOR, **_TRAINING},
     "torch.module": {
         "evaluating": [str],
         "buffers": {str: _TENSOR},
         "fingerprints": {str: str},
         "lazy": [str],
         "class": str,
+        "attributes?": {str: _ATTRIBUTES},
+        "withheld?": {str: object},
+        "reset?": {str: [str]},
+        "trained?": {str: _TENSOR},
         **_TRAINING,
     },
-    "torch.optimizer": Either(None, {"shapes": {str: str}, "parameters": {str: _TENSOR}, **_NAMED}),
+    "torch.optimizer": Either(
+        None,
+        {
+            "own_format?": bool,
+            "inner?": {str: SavedObject},
+            "written?": [str],
+            "attributes?": _ATTRIBUTES,
+            "tables?": {str: {str: object}},
+            "reset?": [str],
+            **_NAMED,
+        },
+    ),
 }
-_OPTIMIZER = {"state": dict, "param_groups": [{"params": [str], object: object}]}
-"""Where it has extras. One without them has a format of its own."""
 
 _MESH = {"axes": [(object, int, str)], "devices": Either(None, [int]), **_NAMED}
 _TRAITS = {
@@ -57,12 +74,21 @@ _TRAITS = {
 def check_object(saved: SavedObject, share: Share) -> None:
     form = _STATES.get(saved.kind, object)
     if saved.kind == "torch.optimizer":
-        form = [dict] if share == "epoch start" else object if saved.extras is None else _OPTIMIZER
+        form = [dict] if share == "epoch start" else _optimizer_form(saved.extras)
     elif saved.kind in ("torch.leaf", "torch.sparse") and share == "values":
         form = object  # a capture has None for a tensor that cannot be stored
     require(saved.state, form, saved.kind)
     if share != "values":
         require(saved.extras, _EXTRAS.get(saved.kind, object), saved.kind, "extras")
+
+
+def _optimizer_form(extras: Any) -> Any:
+    """One in a format of its own has any state. If it is a wrapper, its extras have the state by name as well."""
+    if not isinstance(extras, dict) or (extras.get("own_format") and extras.keys().isdisjoint(("named", "shapes"))):
+        return object
+    named = {"named" if extras.get("own_format") else "named?": _OPTIMIZER}
+    require(extras, {**_BY_NAME, **named, **_NAMED}, "torch.optimizer", "extras")
+    return object if extras.get("own_format") else _OPTIMIZER
 
 
 def check_array(spec: ArraySpec, sound_traits: deque[dict[str, Any]]) -> None:

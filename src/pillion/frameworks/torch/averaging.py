@@ -9,19 +9,21 @@ import numpy as np
 import torch
 
 from pillion import rules
+from pillion.errors import listing, warn
 from pillion.frameworks.averaging import MovingAverage
 from pillion.frameworks.selection import Trainable
-from pillion.frameworks.torch import distributed, internals, modules, norms
+from pillion.frameworks.torch import distributed, internals, modules, nesting, norms
 
 Leaves = dict[Any, Any]
 
+_LOOKS = (16, 32)
+"""The weights are compared between these steps of a loop, if no update has come by then."""
 
-def trainers(model: Any, optimizers: Mapping[str, torch.optim.Optimizer]) -> list[str]:
+
+def trainers(model: Any, optimizers: Mapping[str, Any]) -> list[str]:
     own = {id(each) for each in _parameters(model)}
     return [
-        name
-        for name, optimizer in optimizers.items()
-        if any(id(each) in own for group in optimizer.param_groups for each in group["params"])
+        name for name, optimizer in optimizers.items() if any(id(each) in own for each in nesting.parameters(optimizer))
     ]
 
 
@@ -37,7 +39,7 @@ class Average(MovingAverage):
     def begin(self, model: Any, counts: Mapping[str, int]) -> None:
         self._match(model)
         self._counts = dict(counts)
-        self._mark = None if counts else _mark(model)
+        self._mark, self._idle = None if counts else _mark(model), 0
 
     def is_behind(self, optimizer: str, counts: Mapping[str, int]) -> bool:
         return optimizer in self._counts and counts.get(optimizer, 0) > self._counts[optimizer]
@@ -47,6 +49,8 @@ class Average(MovingAverage):
             # Two optimizers that share a model make one update together.
             updated = any(self.is_behind(name, counts) for name in self._counts)
             self._counts = {name: counts.get(name, 0) for name in self._counts}
+            if not (updated or self.updates):
+                self._warn_if_left_behind(model)
         else:
             before, self._mark = self._mark, _mark(model)
             updated = self._mark != before
@@ -72,6 +76,16 @@ class Average(MovingAverage):
     def load_state_dict(self, state: Any) -> None:
         self._leaves, self._structure = _flatten(state)
         self._unbounded = {id(each) for each in self._leaves.values() if _has_infinity(each)}
+
+    def _warn_if_left_behind(self, model: Any) -> None:
+        self._idle += 1
+        if self._idle in _LOOKS:
+            before, self._mark = self._mark, _mark(model)
+            if before not in (None, self._mark):
+                warn(
+                    f"The EMA is still at the first weights: the model changes, but step() of {listing(self._counts)} "
+                    "has never been called. Track the optimizer that makes the updates, or call its step()."
+                )
 
     @torch.no_grad()
     def _move(self, live: Leaves, weight: float) -> None:

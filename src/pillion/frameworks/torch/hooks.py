@@ -7,29 +7,33 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import distributed, gradients, internals, loader, modules
+from pillion.frameworks.torch import distributed, internals, loader, modules, nesting
+from pillion.frameworks.torch.attributes import Attributes
+from pillion.frameworks.torch.module_attributes import ModuleAttributes
+from pillion.frameworks.torch.stepping import UpdateCounter
 
 
 class TorchHooks(FrameworkHooks):
     def __init__(self) -> None:
-        self.optimizers: dict[str, Optimizer] = {}
+        self.optimizers: dict[str, Any] = {}
+        """Without those that another of them holds."""
+        self.module_attributes = ModuleAttributes()
+        self.optimizer_attributes: dict[int, tuple[Any, Attributes]] = {}
+        self.scored: Mapping[int, torch.Tensor] = {}
+        """While an evaluation's score is given: the weights that it swapped in, by the ids of the live ones."""
         self._sources: dict[str, torch.nn.Module | torch.Tensor] = {}
         self._scalers: list[torch.amp.GradScaler] = []
-        self._hooks: list[RemovableHandle] = []
         self._names: dict[int, str] = {}
-        self._updates: dict[str, int | torch.Tensor] = {}
+        self._counters: dict[str, UpdateCounter] = {}
         self._loaders = loader.Loaders()
         self._sigchld: Any = None
-        self._skipped: list[Optimizer] = []
+        self._skipped: list[Any] = []
 
     def watch(self, objects: Mapping[Path, Any]) -> None:
-        self._unhook()
         named = {dotted(path): value for path, value in objects.items()}
-        self.optimizers = {name: value for name, value in named.items() if isinstance(value, Optimizer)}
+        self._watch_optimizers({name: value for name, value in named.items() if nesting.is_optimizer(value)})
         self._scalers = [
             each for each in named.values() if isinstance(each, torch.amp.GradScaler) and each.is_enabled()
         ]
@@ -39,15 +43,16 @@ class TorchHooks(FrameworkHooks):
             if (source := value if isinstance(value, torch.Tensor) else modules.unwrap(value)) is not None
         }
         self._names = {}
-        for optimizer in {id(each): each for each in self.optimizers.values()}.values():
-            before, after = map(torch.compiler.disable, (self._before_update, self._after_update))
-            with contextlib.suppress(AttributeError):  # a wrapper may never have called Optimizer.__init__
-                self._hooks += [optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)]
         for value in named.values():
             self._loaders.driver(value)
 
     def updates(self) -> dict[str, int]:
-        return {name: int(self._updates.get(name, 0)) for name in self.optimizers}
+        return {name: int(counter.count) for name, counter in self._counters.items() if not counter.is_blind}
+
+    def counter_of(self, optimizer: Any) -> UpdateCounter | None:
+        """None unless the optimizer is tracked, by itself or inside a wrapper."""
+        counters = self._counters.values()
+        return next((each for each in counters if any(member is optimizer for member in each.members)), None)
 
     def loss_scale(self) -> float | None:
         return self._scalers[0].get_scale() if self._scalers else None
@@ -87,9 +92,7 @@ class TorchHooks(FrameworkHooks):
         if self._scalers:
             judged = (self._parameters_of(of) or {}).keys()
             for optimizer in self._optimizers_with(of):
-                if not judged or any(
-                    id(each) in judged for group in optimizer.param_groups for each in group["params"]
-                ):
+                if not judged or any(id(each) in judged for each in nesting.parameters(optimizer)):
                     internals.record_overflow(self._scaler_of(optimizer), optimizer)
                     self._skipped.append(optimizer)
 
@@ -107,30 +110,39 @@ class TorchHooks(FrameworkHooks):
             signal.signal(signal.SIGCHLD, only_inside_loaders)
 
     def close(self) -> None:
-        self._unhook()
+        self._watch_optimizers({})
         self._loaders.close()
         if self._sigchld is not None:
             signal.signal(signal.SIGCHLD, self._sigchld)
             self._sigchld = None
 
-    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+    def _watch_optimizers(self, tracked: dict[str, Any]) -> None:
+        held = [inner for each in tracked.values() for inner in nesting.held(each).values()]
+        for each in held:
+            held.extend(nesting.held(each).values())
+        covered, before = set(map(id, held)), self._counters
+        self.optimizers, self._counters = {}, {}
+        for name, optimizer in tracked.items():
+            if id(optimizer) in covered:
+                continue
+            covered.add(id(optimizer))
+            self.optimizers[name], old = optimizer, before.get(name)
+            if old and list(map(id, old.members)) == list(map(id, nesting.nested(optimizer).values())):
+                self._counters[name] = before.pop(name)
+            else:
+                self._counters[name] = UpdateCounter(name, optimizer, self._before_update)
+                self._counters[name].count = old.count if old else 0
+        for counter in before.values():
+            counter.close()
+        alive = {id(member) for counter in self._counters.values() for member in counter.members}
+        self.optimizer_attributes = {key: each for key, each in self.optimizer_attributes.items() if key in alive}
+
+    def _before_update(self, name: str, optimizer: Any) -> None:
         if self.before_update:
-            self.before_update(self._name_of(optimizer), optimizer)
+            self.before_update(name, optimizer)
 
-    def _name_of(self, optimizer: Optimizer) -> str:
-        return next(name for name, each in self.optimizers.items() if each is optimizer)
-
-    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        # A fused optimizer under a scaler is called even on overflow, and then leaves the weights alone.
-        # The count then becomes a tensor, so that only a plugin that reads it waits for the device.
-        overflow = getattr(optimizer, "found_inf", None)
-        name = self._name_of(optimizer)
-        self._updates[name] = self._updates.get(name, 0) + (1 if overflow is None else (overflow == 0).sum())
-        for group in optimizer.param_groups:
-            gradients.mark_spent(group["params"])
-
-    def _optimizers_with(self, of: Any) -> list[Optimizer]:
-        given = [each for each in (of if isinstance(of, list | tuple) else [of]) if isinstance(each, Optimizer)]
+    def _optimizers_with(self, of: Any) -> list[Any]:
+        given = [each for each in (of if isinstance(of, list | tuple) else [of]) if nesting.is_optimizer(each)]
         return given or list(self.optimizers.values())
 
     def _parameters_of(self, of: Any) -> dict[int, torch.Tensor] | None:
@@ -139,8 +151,8 @@ class TorchHooks(FrameworkHooks):
             sources = list(self.optimizers.values() or self._sources.values())
         found: dict[int, torch.Tensor] = {}
         for source in sources:
-            if isinstance(source, Optimizer):
-                found |= {id(each): each for group in source.param_groups for each in group["params"]}
+            if nesting.is_optimizer(source):
+                found |= {id(each): each for each in nesting.parameters(source)}
             elif (module := modules.unwrap(source)) is not None:
                 found.update((id(each), each) for each in module.parameters())
             elif isinstance(source, torch.Tensor) and source.requires_grad and source.is_leaf:
@@ -149,18 +161,19 @@ class TorchHooks(FrameworkHooks):
                 return None
         return found or None
 
-    def _scaler_of(self, optimizer: Optimizer) -> torch.amp.GradScaler:
+    def _scaler_of(self, optimizer: Any) -> torch.amp.GradScaler:
         """With one scaler per optimizer, they pair up in the order in which they were tracked."""
-        tracked = list(self.optimizers.values())
-        paired = len(self._scalers) == len(tracked) and optimizer in tracked
-        return self._scalers[tracked.index(optimizer) if paired else 0]
+        counter = self.counter_of(optimizer) if len(self._scalers) == len(self.optimizers) else None
+        return self._scalers[list(self.optimizers).index(counter.name) if counter else 0]
 
     def _scales(self) -> dict[int, float]:
         scales: dict[int, float] = {}
         for optimizer in self.optimizers.values() if self._scalers else ():
             scaler = self._scaler_of(optimizer)
-            scale = scaler.get_scale() if internals.scaler_stage(scaler, optimizer) in (None, "READY") else 1.0
-            scales.update((id(each), scale) for group in optimizer.param_groups for each in group["params"])
+            # The scaler knows whichever it was given: the wrapper, or what that wraps.
+            stages = {internals.scaler_stage(scaler, each) for each in nesting.nested(optimizer).values()}
+            scale = scaler.get_scale() if stages <= {None, "READY"} else 1.0
+            scales.update((id(each), scale) for each in nesting.parameters(optimizer))
         return scales
 
     def end_step(self) -> None:
@@ -169,10 +182,6 @@ class TorchHooks(FrameworkHooks):
             if internals.scaler_stage(scaler := self._scaler_of(optimizer), optimizer):
                 scaler.update()
         self._skipped.clear()
-
-    def _unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
 
 
 def _inside_loader(frame: types.FrameType | None) -> bool:

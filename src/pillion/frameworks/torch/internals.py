@@ -147,6 +147,31 @@ def set_buffer(module: nn.Module, name: str, buffer: torch.Tensor) -> None:
         setattr(module, name, buffer)
 
 
+DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"})
+"""Plain attributes that torch makes anew by itself. Under other names they would be saved, to no purpose."""
+
+
+def hook_count(module: nn.Module) -> int:
+    """Of the script's hooks, which can be registered but not listed. It only lets a doubt be raised."""
+    tables = (vars(module).get(name, {}) for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks"))
+    homes = (getattr(getattr(hook, "func", hook), "__module__", "") for table in tables for hook in table.values())
+    return sum(not str(home).startswith("pillion.") for home in homes)
+
+
+@contextlib.contextmanager
+def calling_before(module: nn.Module, hook: Callable[..., None]) -> Iterator[None]:
+    """A forward pre-hook that has the same key each time. The public way counts up, and compiled code guards on it."""
+    if (table := vars(module).get("_forward_pre_hooks")) is None:
+        with module.register_forward_pre_hook(hook):
+            yield
+        return
+    table[-1] = hook
+    try:
+        yield
+    finally:
+        table.pop(-1, None)
+
+
 def versions_of(state: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of the submodules' format versions, which ride on a state dict as an attribute."""
     return copy.copy(getattr(state, "_metadata", {}))

@@ -44,6 +44,12 @@ def named_parameters(module: nn.Module, *, remove_duplicate: bool = True) -> dic
     return {plain(name): value for name, value in module.named_parameters(remove_duplicate=remove_duplicate)}
 
 
+def named_modules(module: nn.Module, plain: Callable[[str], str] | None = None) -> list[tuple[str, nn.Module]]:
+    """A wrapper and what it wraps share a plain name. The inner one comes last."""
+    plain = plain or plain_names(module)
+    return [(plain(f"{name}." if name else "")[:-1], child) for name, child in module.named_modules()]
+
+
 class ModuleAdapter(Adapter):
     kind = "torch.module"
     role = "weights"
@@ -56,17 +62,28 @@ class ModuleAdapter(Adapter):
         return ModuleView(value).state()
 
     def with_extras(self, value: Any, context: Context) -> tuple[Any, Any]:
-        view = ModuleView(value)
-        return view.state(), {
+        view, hooks = ModuleView(value), context.hooks_of("torch")
+        state = view.state()
+        swapped = [name for name in state if id(view.entries[name]) in hooks.scored] if hooks.scored else []
+        # Readers get the weights that earned the score, and a resume those that training goes on with.
+        trained = {name: state[name] for name in swapped}
+        state.update((name, hooks.scored[id(view.entries[name])]) for name in swapped)
+        return state, {
             "evaluating": [name for name, module in view.modules.items() if not module.training],
             "buffers": {name: _detached(buffer) for name, buffer in view.unlisted_buffers().items()},
             "fingerprints": view.fingerprints,
             "lazy": view.lazy,
             "class": "{0.__module__}:{0.__qualname__}".format(type(view.modules[""])),  # without its wrappers
             **gradients.training_state(view.parameters),
+            **hooks.module_attributes.save(view.modules, view.entries, view.owned),
+            **({"trained": trained} if trained else {}),
         }
 
     def epoch_start(self, value: Any, context: Context) -> Any:
+        if (module := unwrap(value)) is not None:  # so that what the head has changed is known to be state
+            context.hooks_of("torch").module_attributes.save(
+                dict(named_modules(module)), (), set(map(id, module.parameters()))
+            )
         return MISSING
 
     def counts(self, value: Any) -> dict[str, int]:
@@ -80,9 +97,11 @@ class ModuleAdapter(Adapter):
         view, extras = ModuleView(live), saved.extras
         view.check_names({*saved.state, *extras["fingerprints"], *extras["lazy"]}, planner)
         view.check_frozen(extras["fingerprints"], planner)
-        entries = {name: view.plan_entry(name, item, planner) for name, item in saved.state.items()}
+        state = {**saved.state, **extras.get("trained", {})}
+        entries = {name: view.plan_entry(name, item, planner) for name, item in state.items()}
         buffers = planner.plan_loosely(extras["buffers"], view.unlisted_buffers())
         training = gradients.plan_training_state(extras, view.parameters, planner)
+        attributes = planner.context.hooks_of("torch").module_attributes.plan(extras, view.modules, view.owned, planner)
 
         def restore() -> Any:
             view.load({name: entry() for name, entry in entries.items()})
@@ -92,6 +111,7 @@ class ModuleAdapter(Adapter):
             for name, module in view.children:
                 module.training = name not in evaluating
             training()
+            attributes()
             if isinstance(live, Trainable):
                 live.saved.update(saved.state)
             return live
@@ -109,8 +129,8 @@ class ModuleView:
         self.raw = module.state_dict(keep_vars=True)
         self.entries = {self.plain(name): item for name, item in self.raw.items()}
         self.parameters = {self.plain(name): item for name, item in module.named_parameters()}
-        # A wrapper and what it wraps share a plain name; in `modules` the inner one wins.
-        self.children = [(self.plain(f"{name}." if name else "")[:-1], child) for name, child in module.named_modules()]
+        self.owned = set(map(id, self.parameters.values()))
+        self.children = named_modules(module, self.plain)
         self.modules = dict(self.children)
         self.lazy = [name for name, item in self.entries.items() if nn.parameter.is_lazy(item)]
         self._tied_to: dict[Hashable, Hashable] = {}

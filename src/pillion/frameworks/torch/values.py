@@ -24,16 +24,19 @@ class LeafAdapter(Adapter):
 
     def with_extras(self, value: torch.Tensor, context: Context) -> tuple[Any, Any]:
         extras = {"parameter": isinstance(value, torch.nn.Parameter), **gradients.training_state({"": value})}
+        if (scored := context.hooks_of("torch").scored.get(id(value))) is not None:
+            return scored, {**extras, "trained": value.detach()}
         return self.state(value, context), extras
 
     def epoch_start(self, value: Any, context: Context) -> Any:
         return MISSING
 
     def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
+        state = saved.extras.get("trained", saved.state)
         if not (isinstance(live, torch.Tensor) and live.is_leaf):
-            live = planner.plan_anew(saved.state, live)()
+            live = planner.plan_anew(state, live)()
             live = torch.nn.Parameter(live) if saved.extras["parameter"] else live
-        values = planner.plan(saved.state, live.detach())
+        values = planner.plan(state, live.detach())
         training = gradients.plan_training_state(saved.extras, {"": live}, planner)
 
         def restore() -> torch.Tensor:

@@ -227,4 +227,5 @@ class PluginView:
         if of is None or not counts:
             return counts
         trainers = registry.extension("torch", "averaging").trainers
-        return {name: counts[name] for name in trainers(tracked.things[of], tracked.hooks_of("torch").optimizers)}
+        optimizers = {name: each for name, each in tracked.hooks_of("torch").optimizers.items() if name in counts}
+        return {name: counts[name] for name in trainers(tracked.things[of], optimizers)}
