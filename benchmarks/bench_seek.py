@@ -1,10 +1,12 @@
 """Coming back to a batch deep in an epoch, beside Accelerate, torchdata and a replay.
 
 A figure ends when that batch arrives. pillion's also holds opening the run and verifying its checkpoint.
+Also what it costs, for each item, to be able to come back into a stream that draws random numbers.
 """
 
 import functools
 import itertools
+import random
 import shutil
 import time
 import warnings
@@ -18,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import pillion
 
 SKIPPED, BATCH_SIZE, WORKERS, ROUNDS = sized(2000, 20), 8, 2, sized(5, 1)
-COST = 100
+COST, ITEMS = 100, sized(20_000, 50)
 
 
 class Crops(Dataset):
@@ -102,6 +104,36 @@ def measure(stopped):
     return in_turns(contenders, ROUNDS)
 
 
+def stream():
+    while True:
+        yield random.random()
+
+
+def per_item(items, body_draws):
+    """From the first item to the last, which leaves out opening the run and its last save."""
+    for number, _ in enumerate(items):
+        if body_draws:
+            random.random()
+        if number == 0:
+            began = time.perf_counter()
+        elif number == ITEMS:
+            seconds = time.perf_counter() - began
+    return seconds / ITEMS
+
+
+def per_item_in_a_run(body_draws):
+    with scratch() as folder, silenced(), pillion.Run(folder / "run") as run:
+        return per_item(run.batches(stream(), steps=ITEMS + 1), body_draws)
+
+
+def measure_stream(body_draws):
+    contenders = {
+        "pillion": functools.partial(per_item_in_a_run, body_draws),
+        "the plain loop": lambda: per_item(itertools.islice(stream(), ITEMS + 1), body_draws),
+    }
+    return in_turns(contenders, ROUNDS)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="torchdata")
@@ -112,3 +144,8 @@ if __name__ == "__main__":
     record("Resume at batch 2,000 of an epoch", samples, limit="the first batch of an epoch")
     target = Target(1.25, "pillion, cheap samples", label="that")
     record(f"The same, where each skipped sample costs {COST}x", dependence, target)
+    for work, body_draws in (
+        ("An item of a stream that draws from `random`", False),
+        ("The same, where the loop draws too", True),
+    ):
+        record(work, measure_stream(body_draws), Target(50e-6), limit="the plain loop")

@@ -168,7 +168,7 @@ class PlainRun:
             self.epoch, self.batch = self.epoch + 1, 0
 
     def _pass(self, data, accumulate, steps):
-        items = iter(data)
+        items = iter(data) if accumulate else data
         for item in iter(lambda: list(itertools.islice(items, accumulate)), []) if accumulate else items:
             yield from self._step(item)
             if self._finished or self.step == steps:

@@ -9,6 +9,7 @@ from pillion.data.feeds.base import Feed, Source
 from pillion.data.feeds.indexed import is_indexable
 from pillion.data.feeds.replay import ReplayFeed
 from pillion.data.feeds.seek import samplers_of
+from pillion.data.feeds.wrapped import WrappedFeed
 from pillion.data.inspect import survey
 from pillion.data.inspect.continuity import OUTLINE, Outline
 from pillion.data.inspect.hidden import DataState
@@ -82,9 +83,9 @@ class Pass:
         self.length, self._outline = self._measure(data, {path: each.slot for path, each in hidden.items()})
         label = f"{type(data).__name__}[{self._outline.size}]"
         self._slots, self._built = state.meet(hidden, label, self._key[0])
-        self._feed = self._choose_feed(data, tracked)
-        self.method, self.skips_for_free = self._feed.method, self._feed.skips_for_free
-        self.features = [] if self.method in _OF_FORMAT_1 else [manifest.FEED + self.method]
+        found.pipelines.catch_up()
+        self._source = self._describe(data, tracked)
+        self._use(next(feed for kind in FEEDS if (feed := kind.of(self._source))))
         if found.caveat:
             notices.warn_once(f"A resume cannot be exact: {found.caveat}.")
 
@@ -107,13 +108,14 @@ class Pass:
         return self._items
 
     def position(self) -> dict[str, Any]:
+        self._report_losses()
         current = generators.read(self._slots)
         # What has never changed is the script's own setting, and stays so if the script is edited.
         moved = [
             path for path, built in self._built.items() if not built == digest(current[path]) == self._opened(path)
         ]
         moved += self._survey.generators.keys() - moved
-        replayed = self._slots.keys() - self._survey.generators.keys() if self.method == "replay" else ()
+        replayed = self._slots.keys() - self._survey.generators.keys() if self._feed.replays else ()
         self._outline.workers_matter |= self._workers_have_drawn()
         return {
             "method": self.method,
@@ -126,11 +128,18 @@ class Pass:
     def resume(self, position: dict[str, Any]) -> str | None:
         """Returns the reason why the resume is not exact, if there is one."""
         if position["method"] != self.method:
-            return "the script now passes another kind of data to run.batches, so this pass starts from its beginning."
+            # An earlier release may have had only a slower way for this data, and the pass is finished in that way.
+            is_older = isinstance(self._feed, WrappedFeed) and position["method"] == ReplayFeed.method
+            if not is_older:
+                return (
+                    "the script now passes another kind of data to run.batches, so this pass starts from its beginning."
+                )
+            self._use(ReplayFeed(self._source))
         self._compare(inside=True)
         saved = {path: state for path, state in position["opening"].items() if path in self._slots}
         self._opening = generators.read(self._slots) | saved
         self._rewind()
+        self._survey.pipelines.catch_up()
         items, problem = self._feed.resume(position["feed"], self._rewind)
         before = Outline(**position["outline"])
         self._go_on(items, before)
@@ -148,19 +157,31 @@ class Pass:
             driver.stop()
             driver.in_pass = False
         self._outline.workers_matter |= self._workers_have_drawn()
+        if self.started:
+            self._survey.pipelines.count_pass(self._feed.fetched if isinstance(self._feed, ReplayFeed) else None)
         self._items, self._outline.is_open = None, False
 
-    def _choose_feed(self, data: Any, tracked: survey.Tracked) -> Feed:
+    def _use(self, feed: Feed) -> None:
+        self._feed, self.method, self.skips_for_free = feed, feed.method, feed.skips_for_free
+        self.features = [] if self.method in _OF_FORMAT_1 else [manifest.FEED + self.method]
+
+    def _describe(self, data: Any, tracked: survey.Tracked) -> Source:
         found = self._survey
-        source = Source(
+        return Source(
             data,
             loader=driver if (driver := found.drivers.get("")) and driver.is_direct else None,
             has_workers=any(each.num_workers for each in found.loaders.values()),
             shared=generators.global_slots(devices=True) | generators.slots_of(tracked.generators()),
             owned={path: self._slots[path] for path in found.generators},
             fields=self._fields(),
+            carried={path: self._slots[path] for path in found.carried},
+            inner=next(iter(found.drivers.items()), None) if len(found.loaders) == 1 else None,
         )
-        return next(feed for kind in FEEDS if (feed := kind.of(source)))
+
+    def _report_losses(self) -> None:
+        """A replay builds up again what its own pass has added."""
+        for name in sorted(self._survey.lost(in_this_pass=not self._feed.replays)):
+            self._notices.warn_once(f"A resume cannot be exact: {survey.LOST.format(name)}")
 
     def _measure(self, data: Any, slots: Slots) -> tuple[int | None, Outline]:
         """A sampler may count its batches by drawing them, which the plain loop would not have made it do."""
@@ -205,8 +226,10 @@ class Pass:
             if other_workers and self._workers_have_drawn():
                 self._continuity.mistake(other_workers)
             yield item.pop()
+        self._report_losses()
 
     def _after_first_item(self) -> None:
+        self._report_losses()
         if isinstance(self._feed, ReplayFeed) and not self._resumed and not self._feed.keeps_state:
             self._notices.say_once("this data cannot seek, so a resume will replay the current pass up to its position")
         if self.method == "seek" and not self._outline.workers and self._survey.has_new_generator():

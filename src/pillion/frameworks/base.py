@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -38,6 +39,10 @@ class Slot(NamedTuple):
 
     get: Callable[[], Any]
     set: Callable[[Any], None]
+    stamp: Callable[[], Any] | None = None
+    """Where `get` is slow: something quick to read that changes whenever the state does."""
+    unpack: Callable[[Any], Any] | None = None
+    """Makes the state out of a stamp, where that is possible."""
 
 
 class Pending(ABC):
@@ -191,7 +196,13 @@ class Loader(Protocol):
     in_pass: bool
     """Set while `run.batches` reads from it, when nothing else may move its workers."""
     has_drawn: bool
-    """Whether its workers have used a generator."""
+    """Whether its workers have used a generator, or changed a variable."""
+    lost: set[str]
+    """The variables in its workers that later batches build on, and that cannot be saved."""
+
+    @property
+    def loader(self) -> Any:
+        """The script's own."""
 
     @property
     def sampler(self) -> Any:
@@ -203,6 +214,9 @@ class Loader(Protocol):
 
     def start(self, indices: Callable[[], Iterator[Any]] | None = None, done: int | None = None) -> Iterator[Any]:
         """Begin a pass. With `done`, continue one after that many batches, and draw from no generator."""
+
+    def diverted(self, batches: Callable[[], Iterator[Any] | None]) -> AbstractContextManager[None]:
+        """In the block, iterating the loader yields from `batches()`, unless that returns None."""
 
     def stop(self) -> None:
         """End the pass, finished or not."""

@@ -19,9 +19,9 @@ from pillion.frameworks.reach import package_of, reached_from
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _LOADER_PACKAGES = ("torch", "torchdata")
-_NO_PRODUCERS = {*sys.stdlib_module_names, "grain", "pandas", "pillion", "pyarrow", "tqdm"}
-_SEQUENCES = (list, tuple, set, collections.deque)
-_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_NO_PRODUCERS = {*sys.stdlib_module_names, "grain", "pandas", "pillion", "pyarrow", "tensorflow", "tqdm"}
+SEQUENCES = (list, tuple, set, collections.deque)
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 
 def digest(state: Any) -> str:
@@ -30,10 +30,32 @@ def digest(state: Any) -> str:
         return xxhash.xxh3_64_hexdigest(framework.to_numpy(state).tobytes())
     if isinstance(state, dict):
         return digest([*state.items()])
-    if isinstance(state, _SEQUENCES):
+    if isinstance(state, SEQUENCES):
         items = sorted(state, key=repr) if isinstance(state, set) else list(state)
         state = items if set(map(type, items)) <= _SCALARS else [digest(item) for item in items]
     return xxhash.xxh3_64_hexdigest(marshal.dumps(state, 2))  # later versions also record which objects are shared
+
+
+def is_scalar(value: Any) -> bool:
+    return type(value) in _SCALARS
+
+
+def refill(live: Any, value: Any) -> bool:
+    """Gives a container or an array other contents, since the script may share it. False if that cannot be done."""
+    framework = registry.of_array(live)
+    if type(live) is list:
+        live[:] = value
+    elif type(live) is collections.deque:
+        live.clear()
+        live.extend(value)
+    elif type(live) in (set, *MAPPINGS):
+        live.clear()
+        live.update(value)
+    elif framework and framework.mutable and live.shape == getattr(value, "shape", None):
+        live[...] = value
+    else:
+        return False
+    return True
 
 
 def copied(state: Any) -> Any:
@@ -41,9 +63,9 @@ def copied(state: Any) -> Any:
     kind = type(state)
     if kind in _SCALARS:
         return state
-    if kind in _MAPPINGS:
+    if kind in MAPPINGS:
         return {copied(key): copied(value) for key, value in state.items()}
-    if kind in _SEQUENCES:
+    if kind in SEQUENCES:
         items = state if set(map(type, state)) <= _SCALARS else map(copied, state)
         return kind(items, state.maxlen) if kind is collections.deque else kind(items)
     if (framework := registry.of_array(state)) and framework.is_plain_array(state):
@@ -166,7 +188,7 @@ def fields_of(owner: Any, most: int) -> Iterator[tuple[str, Slot]]:
         if name in ("data_source", "dataset") or (is_loader(owner) and name.startswith(("_", "num_workers"))):
             continue
         # `load_state_dict` typically leaves its state in an attribute that is otherwise None, for `__iter__` to find.
-        awaits_state = keeps_state and (value is None or type(value) in _MAPPINGS)
+        awaits_state = keeps_state and (value is None or type(value) in MAPPINGS)
         if type(value) is int or awaits_state or _is_order(value, most):
             yield name, _Field(owner, name, most).slot
 
@@ -203,11 +225,6 @@ class _Field:
         if state is None or digest(state) == digest(self._get()):
             return
         attributes = vars(self._owner())
-        value, live = copied(state[0]), attributes.get(self._name)
-        framework = registry.of_array(live)
-        if state[1] and type(live) is list:
-            live[:] = value
-        elif state[1] and framework and framework.mutable and live.shape == value.shape:  # type: ignore[union-attr]
-            live[...] = value  # type: ignore[index]
-        else:
+        value = copied(state[0])
+        if not (state[1] and refill(attributes.get(self._name), value)):
             attributes[self._name] = value

@@ -51,6 +51,37 @@ def read(slots: Mapping[str, Slot]) -> States:
     return {name: slot.get() for name, slot in slots.items()}
 
 
+class Reader:
+    """Reads the same generators again and again. It asks one for its state only if it has moved since the last time."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._stampers = [(name, slot.stamp or slot.get) for name, slot in slots.items()]
+        self._known: dict[str, tuple[Any, Any]] = {}
+
+    def stamps(self) -> States:
+        return {name: stamp() for name, stamp in self._stampers}
+
+    def state(self, name: str, stamp: Any) -> Any:
+        """For a stamp that has just been taken. The state may be packed: see `unpacked`."""
+        slot = self._slots[name]
+        if not slot.stamp:
+            return stamp
+        if slot.unpack:
+            return functools.partial(slot.unpack, stamp)
+        if name not in self._known or self._known[name][0] != stamp:
+            self._known[name] = stamp, slot.get()
+        return self._known[name][1]
+
+    def states(self) -> States:
+        return {name: self.state(name, stamp) for name, stamp in self.stamps().items()}
+
+
+def unpacked(states: Mapping[str, Any]) -> States:
+    """Most of what a `Reader` reads is never needed, so it leaves the costly part for this."""
+    return {name: state() if callable(state) else state for name, state in states.items()}
+
+
 def write(slots: Mapping[str, Slot], states: Mapping[str, Any]) -> None:
     for name, state in states.items():
         if name in slots:

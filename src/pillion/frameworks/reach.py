@@ -4,7 +4,8 @@ import functools
 import gc
 import inspect
 import types
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pillion.frameworks import registry
@@ -12,18 +13,19 @@ from pillion.frameworks import registry
 _DEPTH = 12
 _WIDTH = 256
 _OBJECTS = 4000
-_PRODUCING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+PRODUCING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
 _MACHINERY = ("_iterator", "_get_iterator")  # a loader's running pass
 _IGNORED = (str, bytes, int, float, type(None), type, types.ModuleType)
 # Grain's threads reseed their generators for every element, so those hold no state and must not be written to.
-_OPAQUE_PACKAGES = ("pillion", "grain", "logging")
+_OPAQUE_PACKAGES = ("pillion", "grain", "logging", "tensorflow")
 
 Children = Iterable[tuple[Any, Any]]
 
 
-def reached_from(root: Any) -> dict[str, Any]:
+def reached_from(root: Any, until: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """Each object under its shortest path, nearest first. `root` itself has the empty path.
 
+    It does not look into an object, other than `root`, of which `until` is true.
     The search is bounded, so that a dataset of a million records costs no more than a small one.
     """
     found, seen = {"": root}, {id(root)}
@@ -31,6 +33,8 @@ def reached_from(root: Any) -> dict[str, Any]:
     for _ in range(_DEPTH):
         deeper = []
         for path, value in level:
+            if until and path and until(value):
+                continue
             if len(seen) < _OBJECTS and not registry.of_array(value) and package_of(value) not in _OPAQUE_PACKAGES:
                 for name, child in _children(value):
                     if not issubclass(type(child), _IGNORED) and id(child) not in seen and name not in _MACHINERY:
@@ -42,6 +46,14 @@ def reached_from(root: Any) -> dict[str, Any]:
 
 def package_of(value: Any) -> str:
     return str(type(value).__module__).partition(".")[0]
+
+
+def reference_to(owner: Any) -> Callable[[], Any]:
+    """Weak, so that last epoch's data can be freed. Only small things, such as generators, do not allow that."""
+    try:
+        return weakref.ref(owner)
+    except TypeError:
+        return lambda: owner
 
 
 def _children(value: Any) -> Children:
@@ -86,7 +98,7 @@ def _members(value: Any) -> Children:
 @functools.lru_cache(1024)
 def _class_members(kind: type) -> list[tuple[str, Any]]:
     """The methods that produce data, and the methods, slots and class attributes that they name."""
-    found, pending = {}, list(_PRODUCING_METHODS)
+    found, pending = {}, list(PRODUCING_METHODS)
     while pending:
         if (name := pending.pop(0)) not in found:
             member = inspect.getattr_static(kind, name, None)

@@ -4,6 +4,7 @@ from pillion.data.feeds.base import Feed
 from pillion.data.feeds.indexed import IndexedFeed
 from pillion.data.feeds.replay import ReplayFeed
 from pillion.data.feeds.seek import SeekFeed
+from pillion.data.feeds.wrapped import WrappedFeed
 
-FEEDS: list[type[Feed]] = [SeekFeed, IndexedFeed, ReplayFeed]
+FEEDS: list[type[Feed]] = [SeekFeed, IndexedFeed, WrappedFeed, ReplayFeed]
 """The first that takes the data serves it. The last takes any."""

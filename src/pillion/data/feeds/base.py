@@ -28,7 +28,11 @@ class Source(NamedTuple):
     owned: Slots
     """The generators inside the data, by path."""
     fields: Slots
-    """The counters and index lists of its samplers and streams."""
+    """The counters and index lists of its samplers and streams, and the variables that its code writes."""
+    carried: Slots
+    """Those variables alone."""
+    inner: tuple[str, Loader] | None
+    """The path and the driver of the only loader in it, if pillion can drive that."""
 
 
 class Feed(ABC):
@@ -40,6 +44,11 @@ class Feed(ABC):
     """Of what `position` returns, as `store/forms.py` writes forms. A resume checks it before anything is restored."""
     skips_for_free: ClassVar[bool] = False
     """Whether it finds the end of data of known length without loading a sample."""
+
+    @property
+    def replays(self) -> bool:
+        """Whether a resume from here gets the data's fields back by running its code, and so needs no copy of them."""
+        return False
 
     @classmethod
     @abstractmethod

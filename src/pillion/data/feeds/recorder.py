@@ -41,21 +41,25 @@ class Recorder:
 
     def __init__(self, watched: Slots) -> None:
         self.count = 0
-        self._watched = watched
+        self._watched, self._reader = watched, generators.Reader(watched)
         self._items: Iterator[Any] = iter(())
         self.exhausted = False
         self._opening: States = {}
         self._left_at: States = {}
-        """Each generator's state after the data last drew from it."""
+        """Each generator's stamp after the data last drew from it."""
         self._first: dict[int, States] = {}
+        self._noted: set[str] = set()
+        """The generators in `_first`."""
+        self._forgettable: set[str] = set()
+        """Those that have been in `_recent`."""
         self._recent: deque[_Draw] = deque(maxlen=REMEMBERED_DRAWS)
         self._last: Fingerprint | str | None = None
 
     def begin(self, open_items: Callable[[], Iterator[Any]], also: Slots) -> Self:
         """`also` is hidden state that is too costly to look at with every fetch."""
-        before, others = generators.read(self._watched), generators.read(also)
+        before, states, others = self._reader.stamps(), generators.read(self._watched), generators.read(also)
         self._items = open_items()
-        self._opening = self._drawn(before)[0] | {
+        self._opening = self._drawn(before, states) | {
             name: state for name, state in others.items() if fields.digest(state) != fields.digest(also[name].get())
         }
         return self
@@ -64,20 +68,25 @@ class Recorder:
         return self
 
     def __next__(self) -> Any:
-        before = generators.read(self._watched)
+        before, interleaved, states = self._reader.stamps(), set(), {}
+        for name, stamp in before.items():
+            if stamp != self._left_at.get(name):
+                interleaved.add(name)
+            if name in interleaved or name in self._forgettable:  # a replay finds any other where the data left it
+                states[name] = self._reader.state(name, stamp)
         if (item := next(self._items, _END)) is _END:
             self.exhausted = True
             raise StopIteration
         self._last = Fingerprint(item)
-        drawn, interleaved = self._drawn(before)
-        if interleaved and all(any(name in states for states in self._first.values()) for name in drawn):
-            self._recent.append(_Draw(self.count, drawn, self._last))
-        elif interleaved:
-            self._first[self.count] = drawn
+        drawn = self._drawn(before, states)
+        if not interleaved.isdisjoint(drawn):
+            self._note(drawn, self._last)
         self.count += 1
         return item
 
     def position(self) -> dict[str, Any]:
+        for draw in self._recent:
+            draw.states.update(generators.unpacked(draw.states))
         return {
             "count": self.count,
             "exhausted": self.exhausted,
@@ -91,19 +100,25 @@ class Recorder:
         """Adopt the notes of an earlier attempt, for `items` that have got as far as `count`."""
         self._items, self.count, self.exhausted = items, count, False
         self._opening, self._first, self._last = position["opening"], position["first"], position["last"]
+        self._noted = {name for states in self._first.values() for name in states}
         self._recent = deque((_Draw(*draw) for draw in position["recent"]), REMEMBERED_DRAWS)
+        self._forgettable = {name for draw in self._recent for name in draw.states}
 
     def reopen(self, position: dict[str, Any], open_items: Callable[[], Iterator[Any]], also: Slots) -> None:
         generators.write(self._watched | also, position["opening"])
         self.take_up(position, open_items())
 
-    def replay(self, position: dict[str, Any], keep: int = 0) -> tuple[list[Any], bool]:
-        """Go on to `position`. Returns the last `keep` items, and whether the items are what they were."""
+    def replay(
+        self, position: dict[str, Any], keep: int = 0, checked: int = REMEMBERED_DRAWS // 2
+    ) -> tuple[list[Any], bool]:
+        """Go on to `position`. Returns the last `keep` items, and whether the items are what they were.
+
+        Up to `checked` noted items are compared. Older ones can differ harmlessly, by a forgotten draw.
+        """
         total, same = position["count"], True
         draws = self._first | {draw.number: draw.states for draw in self._recent}
-        # The oldest of the recent items can differ harmlessly, by a forgotten draw whose effect soon ends.
-        checked = list(self._recent)[-REMEMBERED_DRAWS // 2 :]
-        expected = {draw.number: draw.item for draw in checked} | {total - 1: position["last"]}
+        noted = list(self._recent)[-checked:] if checked else []
+        expected = {draw.number: draw.item for draw in noted} | {total - 1: position["last"]}
         kept: deque[Any] = deque(maxlen=keep)
         progress = _Progress(self.count, total)
         while self.count < total:
@@ -120,15 +135,23 @@ class Recorder:
             self.exhausted = next(self._items, _END) is _END
         return list(kept), same and self.exhausted == position["exhausted"]
 
-    def _drawn(self, before: States) -> tuple[States, bool]:
-        """The earlier states of the generators that have moved, and whether anything else had moved one before."""
-        drawn, interleaved = {}, False
-        for name, state in before.items():
-            if (now := self._watched[name].get()) != state:
-                drawn[name] = state
-                interleaved = interleaved or state != self._left_at.get(name)
-                self._left_at[name] = now
-        return drawn, interleaved
+    def _note(self, drawn: States, item: Fingerprint) -> None:
+        if self._noted.issuperset(drawn):
+            self._recent.append(_Draw(self.count, drawn, item))
+            self._forgettable.update(drawn)
+        else:
+            self._first[self.count] = generators.unpacked(drawn)
+            self._noted.update(drawn)
+
+    def _drawn(self, before: States, states: States) -> States:
+        """Those of `states` whose generators have moved since the stamps `before` were taken."""
+        drawn = {}
+        for name, stamp in self._reader.stamps().items():
+            if stamp != before[name]:
+                self._left_at[name] = stamp
+                if name in states:
+                    drawn[name] = states[name]
+        return drawn
 
 
 class _Progress:

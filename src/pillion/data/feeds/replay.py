@@ -14,9 +14,7 @@ from pillion import console
 from pillion.data.feeds.base import OTHER_ITEMS, Feed, Source
 from pillion.data.feeds.recorder import FETCHES, Recorder
 from pillion.frameworks import generators
-from pillion.frameworks.base import Loader
 from pillion.frameworks.fields import Bookmark
-from pillion.frameworks.generators import Slots
 from pillion.store.forms import Either
 
 _CHEAP = 2e-4
@@ -30,14 +28,16 @@ class ReplayFeed(Feed):
     form: ClassVar = {**FETCHES, "bookmark": Either(None, {"count": int, "state": object, "draws": {str: object}})}
 
     @classmethod
-    def of(cls, source: Source) -> Self:
-        # The state of a wrapper around a loader knows nothing of that loader's workers.
-        trust_state = source.loader is not None or not source.has_workers
-        return cls(source.data, source.shared | source.owned, source.loader, trust_state=trust_state)
+    def of(cls, source: Source) -> Self | None:
+        return cls(source)
 
-    def __init__(self, data: Any, watched: Slots, loader: Loader | None, *, trust_state: bool) -> None:
-        self._data, self._watched, self._loader, self._trust_state = data, watched, loader, trust_state
-        self._recorder = Recorder(watched)
+    def __init__(self, source: Source) -> None:
+        self._data, self._watched, self._loader = source.data, source.shared | source.owned, source.loader
+        self._marked = self._watched | source.carried
+        """What a bookmark holds beside the data's own state."""
+        # The state of a wrapper around a loader knows nothing of that loader's workers.
+        self._trust_state = source.loader is not None or not source.has_workers
+        self._recorder = Recorder(self._watched)
         self._read_state: Callable[[], Any] | None = None
         self._bookmark: dict[str, Any] | None = None
         self._cost, self._due = _CHEAP, 0.0
@@ -46,6 +46,15 @@ class ReplayFeed(Feed):
     def keeps_state(self) -> bool:
         """Known once an item has been fetched."""
         return self._read_state is not None and self._read_state() is not None
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    @property
+    def fetched(self) -> int | None:
+        """None once the data has ended."""
+        return None if self._recorder.exhausted else self._recorder.count
 
     def start(self) -> Iterator[Any]:
         self._recorder.begin(self._open, {})
@@ -83,14 +92,14 @@ class ReplayFeed(Feed):
         state = self._read_state()
         self._cost = min(time.perf_counter() - began, 2 * self._cost)  # one slow reading may be the machine's fault
         self._due = began + self._cost / _SHARE if self._cost > _CHEAP else 0.0
-        return state and {"count": self._recorder.count, "state": state, "draws": generators.read(self._watched)}
+        return state and {"count": self._recorder.count, "state": state, "draws": generators.read(self._marked)}
 
     def _jump(self, bookmark: dict[str, Any], position: dict[str, Any]) -> bool:
         try:
             with contextlib.ExitStack() as stack:
                 generators.write(self._watched, position["opening"])
                 self._recorder.take_up(position, self._open(bookmark, stack), bookmark["count"])
-                generators.write(self._watched, bookmark["draws"])
+                generators.write(self._marked, bookmark["draws"])
                 return self._recorder.replay(position)[1]
         except Exception:  # it refuses the state, as Grain does when its source has changed; a replay will tell more
             return False

@@ -34,11 +34,16 @@ class SeekFeed(Feed):
     def of(cls, source: Source) -> Self | None:
         if source.loader is None or source.loader.sampler is None:
             return None
+        return cls.over(source.loader, "", source)
+
+    @classmethod
+    def over(cls, driver: Loader, path: str, source: Source) -> Self:
+        """For the loader at that path in the data."""
         shared, owned = source.shared, source.owned
-        if all(package_of(each) in ("torch", "torchdata") for each in samplers_of(source.data)):
+        if all(package_of(each) in ("torch", "torchdata") for each in samplers_of(driver.loader)):
             shared = {"torch": shared["torch"]}  # the others are slow to read, and these do not draw from them
-            owned = {path: slot for path, slot in owned.items() if not path.startswith(".dataset.")}
-        return cls(source.loader, shared | owned, source.fields)
+            owned = {name: slot for name, slot in owned.items() if not name.startswith(f"{path}.dataset.")}
+        return cls(driver, shared | owned, source.fields)
 
     def __init__(self, loader: Loader, watched: Slots, attributes: Slots) -> None:
         self._loader, self._attributes = loader, attributes

@@ -1,6 +1,5 @@
 """State that data carries from one pass to the next: its generators, its samplers' fields, its workers."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +10,7 @@ from pillion.frameworks import generators
 from pillion.frameworks.base import Slot
 from pillion.frameworks.fields import digest
 from pillion.frameworks.generators import Slots
+from pillion.frameworks.reach import reference_to
 from pillion.store.forms import Either
 
 _MOST_ENTRIES = 512
@@ -84,6 +84,11 @@ class DataState:
             del self._entries[key]
         return slots, built
 
+    def covers(self, owner: Any, name: str | None = None) -> bool:
+        """Whether some state of that object, or its variable of that name, is saved with the data of a pass so far."""
+        paths = (path for (_, path, _), entry in self._entries.items() if entry.slot and entry.owner() is owner)
+        return owner is not None and any(name in (None, _name(path)) for path in paths)
+
     def is_old(self, value: Any, phase: int) -> bool:
         """Whether it was there when this attempt came to the loop of that phase."""
         return phase not in self._preexisting or value in self._preexisting[phase]
@@ -136,11 +141,3 @@ class DataState:
 def _name(path: str) -> str:
     """What tells the slots of one owner apart, wherever it is reached from."""
     return path.rpartition(":")[2] if ":" in path else ""
-
-
-def reference_to(owner: Any) -> Callable[[], Any]:
-    """Weak, so that last epoch's data can be freed. Only generators, which are small, do not allow that."""
-    try:
-        return weakref.ref(owner)
-    except TypeError:
-        return lambda: owner

@@ -12,11 +12,12 @@ import numpy as np
 
 from pillion.data.fingerprint import Fingerprint
 from pillion.data.inspect.continuity import Outline
-from pillion.data.inspect.hidden import Hidden, reference_to
+from pillion.data.inspect.hidden import Hidden
+from pillion.data.inspect.pipelines import Pipelines, is_pipeline_iterator
 from pillion.errors import Untrackable
-from pillion.frameworks import fields, generators, registry
+from pillion.frameworks import carried, fields, generators, registry
 from pillion.frameworks.base import FrameworkHooks, Loader, Slot
-from pillion.frameworks.reach import package_of, reached_from
+from pillion.frameworks.reach import package_of, reached_from, reference_to
 from pillion.frameworks.selection import Attributes
 
 _LONGEST_ORDER = 1 << 24
@@ -31,6 +32,10 @@ SHARED_ITERATOR = (
 SHUFFLED_IN_PLACE = (
     "the data, or an index array, is shuffled in place and not tracked, so each epoch's order builds on the last. "
     "Pass it to run.track, or shuffle a fresh copy in each epoch."
+)
+LOST = (
+    "the data carries {} from item to item, and that is over 2 MB, or is not made of plain values and arrays. Keep "
+    "less in it, such as indices, or load without workers and track it with pillion.attrs."
 )
 LATE_GENERATOR = "the dataset makes a generator while it loads, which a resume cannot restore. Make it in __init__."
 
@@ -53,6 +58,13 @@ class Survey:
         self.drivers = {path: driver for path, each in self.loaders.items() if (driver := self._drive(path, each))}
         self._keepers = list(fields.keepers(self._reached))
         self.fields = dict(self._find_fields())
+        self.carried = dict(self._find_carried())
+        self.fields |= {
+            path: Hidden(each.slot, each.owner) for path, each in self.carried.items() if path not in self.fields
+        }
+        self._lost_earlier: list[str] = []
+        self.pipelines = Pipelines(self._reached)
+        self.caveat = self.caveat or self.pipelines.caveat or _seeded_by_the_clock(self._reached)
 
     def hidden(self) -> dict[str, Hidden]:
         """Objects' own states come first, since loading one may set the rest."""
@@ -64,7 +76,7 @@ class Survey:
         for path, driver in self.drivers.items():
             if driver.persistent:
                 found[f"{path}:workers"] = Hidden(driver.workers, self.loaders[path])
-        return found
+        return found | self.pipelines.hidden()
 
     def outline(self, length: int | None) -> Outline:
         loader = next(iter(self.loaders.values()), None)
@@ -95,6 +107,12 @@ class Survey:
                 if any(each is other for other, _ in earlier) and _holds_a_position(each):
                     yield SHARED_ITERATOR
                 memory.append((reference_to(each), None))
+        variables = {(id(each.owner), each.name): each for each in self.carried.values() if each.advances}
+        kept_on = (
+            each for owner, each in earlier if type(each) is carried.Carried and (id(owner), each.name) in variables
+        )
+        self._lost_earlier = [each.label for each in kept_on if each.is_lost() and not _is_iterator(each.value)]
+        memory += [(reference_to(each.owner), each) for each in variables.values()]
         for each in map(_memory, [*self._orders(), *self._subsets()]):
             if (content := _content(each)) is not None:
                 order = str(Fingerprint(each, width=64))
@@ -102,6 +120,12 @@ class Survey:
                 if before and before[0] == content and before[1] != order and not self.is_tracked(each):
                     yield SHUFFLED_IN_PLACE
                 memory.append((reference_to(each), (content, order)))
+
+    def lost(self, *, in_this_pass: bool) -> set[str]:
+        """The variables that later items build on, and that no checkpoint holds."""
+        labels = {*self._lost_earlier, *(label for driver in self.drivers.values() for label in driver.lost)}
+        lost = {path: each for path, each in self.carried.items() if in_this_pass and each.is_lost()}
+        return labels | {each.label for path, each in lost.items() if self.fields[path].slot.get() is None}
 
     def has_new_generator(self) -> bool:
         now = generators.owned_by(self._data)
@@ -111,7 +135,8 @@ class Survey:
         persistent = loader.num_workers and loader.persistent_workers
         if loader.num_workers and not getattr(loader, "in_order", True):
             self.caveat = "the loader has in_order=False, so its order depends on timing"
-        if path and (not persistent or package_of(_torch().kept_iterator(loader)) not in ("builtins", "pillion")):
+        is_wanted = persistent or (len(self.loaders) == 1 and not _is_streamed(loader))
+        if path and (not is_wanted or package_of(_torch().kept_iterator(loader)) not in ("builtins", "pillion")):
             driver = None  # the script is reading from its workers, so they cannot be replaced
         else:
             driver = next(filter(None, (each.loader(loader) for each in self._tracked.framework_hooks())), None)
@@ -141,9 +166,23 @@ class Survey:
             [data, *(each for each in arrays if _memory(each) is not each)] if own * len(data) <= _LONGEST_ORDER else []
         )
 
-    def _find_fields(self) -> Iterator[tuple[str, Hidden]]:
+    def _selected(self) -> set[tuple[int, str]]:
         selections = [each for each in _within(self._tracked.things) if isinstance(each, Attributes)]
-        selected = {(id(each.owner), name) for each in selections for name in each.names}
+        return {(id(each.owner), name) for each in selections for name in each.names}
+
+    def _find_carried(self) -> Iterator[tuple[str, carried.Carried]]:
+        """Less those that the script tracks, and those that an object's own state stands for."""
+        selected, tracked = self._selected(), {id(each) for each in _within(self._tracked.things)}
+        for path, each in carried.carried_by(self._reached).items():
+            is_tracked = not fields.is_scalar(each.value) and id(each.value) in tracked
+            if is_tracked or (id(each.owner), each.name) in selected or fields.own_state(each.owner):
+                continue
+            if not (id(each.owner) in tracked and hasattr(each.owner, "state_dict")):
+                yield path, each
+
+    def _find_fields(self) -> Iterator[tuple[str, Hidden]]:
+        """The counters and orders of samplers and streams, which the script may set too, as `set_epoch` does."""
+        selected = self._selected()
         indexed = tuple(f"{path}.dataset." for path, each in self.loaders.items() if not _is_streamed(each))
         for path, owner in self._reached.items():
             if fields.is_producer(owner) and not f"{path}.".startswith(indexed):
@@ -159,6 +198,19 @@ class Survey:
 
 def _torch() -> Any:
     return registry.extension("torch", "internals")
+
+
+def _seeded_by_the_clock(objects: dict[str, Any]) -> str | None:
+    """Two stages of webdataset are, by default."""
+    for stage in (each for each in objects.values() if package_of(each) == "webdataset"):
+        if getattr(stage, "deterministic", True) is False:
+            return "webdataset resamples its shards by the clock. Use wds.ResampledShards(urls, deterministic=True)"
+        if getattr(getattr(stage, "f", None), "__name__", "").endswith("_shuffle") and len(stage.args) < 3:
+            if stage.kw.get("seed") is None and stage.kw.get("rng") is None:
+                return (
+                    "webdataset's shuffle is seeded by the clock. Use wds.detshuffle, or pass it rng=random.Random(0)"
+                )
+    return None
 
 
 def _is_streamed(loader: Any) -> bool:
@@ -203,7 +255,7 @@ def _memory(value: Any) -> Any:
 
 def _is_iterator(value: Any) -> bool:
     of_a_loader = package_of(value) == "torch" and _torch().is_passing(value)
-    return of_a_loader or type(value) in (types.GeneratorType, *_PLAIN_ITERATORS)
+    return of_a_loader or is_pipeline_iterator(value) or type(value) in (types.GeneratorType, *_PLAIN_ITERATORS)
 
 
 def _holds_a_position(iterator: Any) -> bool:

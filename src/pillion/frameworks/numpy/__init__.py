@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from pillion.errors import Untrackable
 from pillion.frameworks.base import MISSING, ArraySpec, Framework, SavedArray, Slot, spread
+from pillion.frameworks.numpy import internals
 from pillion.store import dtypes
+
+_PYTHON, _NUMPY = (random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 
 
 class NumPy(Framework):
@@ -58,22 +61,29 @@ class NumPy(Framework):
 
     def generator(self, value: Any) -> Slot | None:
         if isinstance(value, random.Random):
-            return None if isinstance(value, random.SystemRandom) else Slot(value.getstate, value.setstate)
+            return None if isinstance(value, random.SystemRandom) else _python_slot(value)
         if isinstance(value, np.random.RandomState):
-            return _slot(lambda: value.get_state(legacy=False), value.set_state)
+            return _legacy_slot(value)
         bits = value.bit_generator if isinstance(value, np.random.Generator) else value
         if isinstance(bits, np.random.BitGenerator):
             return _slot(functools.partial(_state_of, bits), functools.partial(_set_state, bits))
         return None
 
     def is_global_generator(self, value: Any) -> bool:
-        return any(value is getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
+        return value is _PYTHON or value is _NUMPY
 
     def global_generators(self, *, devices: bool) -> dict[str, Slot]:
-        return {
-            "numpy": _slot(lambda: np.random.get_state(legacy=False), np.random.set_state),
-            "numpy.python": Slot(random.getstate, random.setstate),
-        }
+        return {"numpy": _legacy_slot(_NUMPY), "numpy.python": _python_slot(_PYTHON)}
+
+
+def _python_slot(generator: random.Random) -> Slot:
+    stamp = internals.python_stamp(generator)
+    return Slot(generator.getstate, generator.setstate, stamp, internals.python_state if stamp else None)
+
+
+def _legacy_slot(generator: np.random.RandomState) -> Slot:
+    slot = _slot(lambda: generator.get_state(legacy=False), generator.set_state)
+    return Slot(slot.get, slot.set, internals.numpy_stamp(generator, slot.get))
 
 
 def _state_of(bits: np.random.BitGenerator) -> Any:

@@ -317,12 +317,17 @@ class KeptIterator:
 
 
 def replace_iterator(loader: DataLoader[Any], make: Callable[[], KeptIterator] | None) -> None:
-    """Have a loader with persistent workers get its iterator from `make`, or with None, make its own again."""
+    """Have a loader get its iterator from `make`, or with None, make its own again."""
     loader._iterator = None
     if make:
         vars(loader)["_get_iterator"] = make
     else:
         vars(loader).pop("_get_iterator", None)
+
+
+def own_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The one that it would make, had `replace_iterator` not been called."""
+    return type(loader)._get_iterator(loader)
 
 
 def base_seed(iterator: Any) -> int:

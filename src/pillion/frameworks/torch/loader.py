@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
@@ -69,6 +69,8 @@ class Driver:
         self.persistent = loader.persistent_workers and loader.num_workers > 0
         self.is_direct = type(loader).__iter__.__module__ in _KNOWN_LOADERS
         self.in_pass = self.has_drawn = False
+        self.lost: set[str] = set()
+        self._detour: Callable[[], Iterator[Any] | None] | None = None
         self._pool: pool.Pool | None = None
         self._crew: _Crew | None = None
         self._unfinished = self._started_by_script = False
@@ -116,6 +118,24 @@ class Driver:
         self._unfinished = True
         return self._batches(self._pool, self._turn)
 
+    @contextlib.contextmanager
+    def diverted(self, batches: Callable[[], Iterator[Any] | None]) -> Iterator[None]:
+        self._detour = batches
+        if not self.persistent:
+            internals.replace_iterator(self.loader, lambda: _DirectPass(self))
+        try:
+            yield
+        finally:
+            self._detour = None
+            if not self.persistent:
+                internals.replace_iterator(self.loader, None)
+
+    def iterate(self) -> Iterator[Any]:
+        """What `iter(loader)` gives to the script."""
+        if (detour := self._detour) and (batches := detour()) is not None:
+            return batches
+        return self.start() if self.persistent else internals.own_iterator(self.loader)
+
     def stop(self) -> None:
         self._settle() if self.persistent else self._shut_down()
         self._unfinished = False
@@ -144,9 +164,11 @@ class Driver:
                     return
 
     def _note(self, receipt: workers.Receipt) -> None:
+        self.lost.update(receipt.lost)
         if self._crew and (receipt.states or receipt.worker in self._crew.states):
-            self._crew.states[receipt.worker], self.has_drawn = receipt.states, True
-            if self._started_by_script:
+            self._crew.states[receipt.worker] = receipt.states
+            self.has_drawn |= receipt.has_drawn
+            if self._started_by_script and self.has_drawn:
                 self._started_by_script = False
                 warn(
                     "This DataLoader's persistent workers were started before pillion saw it, so pillion restarted "
@@ -229,7 +251,7 @@ class _DirectPass(internals.KeptIterator):
         self.restart()
 
     def restart(self) -> None:
-        self._batches = self._driver.start()
+        self._batches = self._driver.iterate()
 
     def __iter__(self) -> Self:
         return self

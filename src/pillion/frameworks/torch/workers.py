@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from pillion.frameworks import fields, generators
+from pillion.frameworks import carried, fields, generators
 from pillion.frameworks.generators import Slots, States
 from pillion.frameworks.reach import reached_from
 from pillion.frameworks.torch import internals
@@ -39,6 +39,10 @@ class Receipt:
         self.worker, self.empty, self.ended = worker, empty, ended
         self.states: States = {}
         """Whatever is no longer as it was when the worker started."""
+        self.has_drawn = False
+        """Whether any of that is more than a cache."""
+        self.lost: list[str] = []
+        """The variables that later batches build on, and that cannot be saved."""
         self.place: Any = None
         """A stream's own state, if the loader is of a kind that asks for it."""
         self.error: Any = None
@@ -62,6 +66,7 @@ class Source(Dataset[Any]):
         self._ended = self._in_worker = False
         self._generators: Slots = {}
         self._fields: Slots = {}
+        self._carried: dict[str, carried.Carried] = {}
         self._initial: States = {}
         self._unplaced: States = {}
         """The saved states of generators that the dataset has not made yet."""
@@ -81,6 +86,14 @@ class Source(Dataset[Any]):
             self._fields = {f"{path}()": slot for path, slot in fields.keepers(reached).items()}
         if self._streamed and self._persistent:
             self._fields = fields.of_producers(reached, _LONGEST_LIST)
+        if self._persistent or self._stateful or not self._streamed:  # any other begins anew, and is replayed
+            self._carried = {
+                path: each
+                for path, each in carried.carried_by(reached).items()
+                if ".".join(path.rsplit(":", 1)) not in self._fields
+                and not (self._streamed and self._stateful and fields.own_state(each.owner))
+            }
+            self._fields |= {path: each.slot for path, each in self._carried.items()}
         self._initial = generators.read(self._generators)
         self._initial |= {name: fields.digest(slot.get()) for name, slot in self._fields.items()}
         self._restore()
@@ -157,8 +170,11 @@ class Source(Dataset[Any]):
             if (state := slot.get()) != self._initial.get(name):
                 receipt.states[name] = state
         for name, slot in self._fields.items():
-            if fields.digest(state := slot.get()) != self._initial[name]:
+            if (state := slot.get()) is not None and fields.digest(state) != self._initial[name]:
                 receipt.states[name] = state
+        receipt.has_drawn = any(not (each := self._carried.get(name)) or not each.on_demand for name in receipt.states)
+        if not self._streamed or (self._persistent and self._ended):
+            receipt.lost = [each.label for each in self._carried.values() if each.is_lost()]
         if self._in_worker:
             receipt.place = self.place()
         return [None if receipt.empty else batch, receipt]

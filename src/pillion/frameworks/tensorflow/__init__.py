@@ -1,0 +1,1 @@
+"""`tf.data`, as a source of data. TensorFlow is never imported: its objects are known by their types."""
