@@ -5,6 +5,7 @@ from pillion.activations.capture import capture as capture
 from pillion.activations.capture import capturing as capturing
 from pillion.activations.capture import scope as scope
 from pillion.activations.reader import open_captures as open_captures
+from pillion.data.resumable import resumable as resumable
 from pillion.data.split import split as split
 from pillion.errors import ConfigMismatch as ConfigMismatch
 from pillion.errors import CorruptCheckpoint as CorruptCheckpoint

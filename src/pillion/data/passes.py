@@ -32,10 +32,10 @@ class Notices(Protocol):
     def say_once(self, message: str) -> None: ...
 
 
-def require_iterable(data: Any) -> None:
+def require_iterable(data: Any, taker: str = "run.batches") -> None:
     if not (isinstance(data, Iterable) or hasattr(type(data), "__getitem__")):
         hint = " Call the function to get one." if callable(data) else " For a number of steps, use run.steps(n)."
-        raise UsageError(f"run.batches takes a loader or another iterable, not a {type(data).__name__}.{hint}")
+        raise UsageError(f"{taker} takes a loader or another iterable, not a {type(data).__name__}.{hint}")
 
 
 def set_epoch(data: Any, epoch: int) -> None:
@@ -151,6 +151,14 @@ class Pass:
         other_workers = self._outline.change_of_workers(before) if before.workers_matter else None
         late = survey.LATE_GENERATOR if self._continuity.first_doubt() == survey.LATE_GENERATOR else None
         return self._outline.change_from(before) or other_workers or problem or late
+
+    def skip_to(self, position: dict[str, Any]) -> str | None:
+        """`resume` for an iterator that has given items already, and cannot give them again."""
+        assert isinstance(self._feed, ReplayFeed)
+        problem = self._feed.skip_to(position["feed"])
+        self._opening |= position["opening"]
+        generators.write(self._slots, position["current"])
+        return problem
 
     def close(self) -> None:
         for driver in self._survey.drivers.values():

@@ -185,6 +185,12 @@ class Adapter(ABC):
     def plan_epoch_start(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
         return self.plan(saved, live, planner)
 
+    def start(self, value: Any) -> None:
+        """A loop is about to take its first step, and all that a resume restores is in place."""
+
+    def close(self, value: Any) -> None:
+        """The attempt that tracks it ends."""
+
 
 class Loader(Protocol):
     """A framework's data loader, driven so that its workers' generators can be saved."""

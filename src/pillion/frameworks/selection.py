@@ -1,9 +1,10 @@
 """Ways to track a share of an object."""
 
+import contextlib
+import types
 from typing import Any
 
 from pillion.errors import UsageError, listing
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk
 
 
 class Trainable:
@@ -28,38 +29,45 @@ def trainable(model: Any) -> Trainable:
 
 
 class Attributes:
+    """Some attributes of an object, or with no names all that can be saved. `state/attributes.py` saves them."""
+
     def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
         self.owner = owner
         self.names = names
+        """With `takes_all`, those that the last save took."""
+        self.takes_all = not names
+        self.approved: dict[str, Any] = {}
+        """Models and the like, which need not be tried again at each save."""
+        self.configs: dict[Any, str] = {}
+        self.reported: set[str] = set()
+        self.is_being_read = False
 
 
 def attrs(obj: Any, /, *names: str) -> Attributes:
-    """Track the named attributes of any object. They are restored on the object itself."""
-    if not names or not all(isinstance(name, str) for name in names):
+    """Track the named attributes of any object. They are restored on the object itself.
+
+    With no names, it takes every attribute that can be saved, also one that appears later, and says which it leaves out.
+    """
+    if not all(isinstance(name, str) for name in names):
         raise UsageError('pillion.attrs takes an object and the names to track: pillion.attrs(agent, "epsilon").')
     if absent := [name for name in names if not hasattr(obj, name)]:
         raise UsageError(f"This {type(obj).__name__} has no attribute {listing(absent)}. Set it before pillion.attrs.")
+    if not names and isinstance(obj, type):
+        raise UsageError(f'pillion.attrs takes an instance, or a class and names: pillion.attrs({obj.__name__}, "a").')
+    if not names and not (hasattr(obj, "__dict__") or _slots(type(obj))):
+        raise UsageError(f"A {type(obj).__name__} has no attributes for pillion.attrs. Pass it to run.track as it is.")
     return Attributes(obj, names)
 
 
-class AttributesAdapter(Adapter):
-    kind = "attributes"
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """What the object itself stores, in its `__dict__` and its `__slots__`. No property is run."""
+    found = dict(getattr(owner, "__dict__", {}))
+    for name, slot in _slots(type(owner)).items():
+        with contextlib.suppress(AttributeError):  # it has not been assigned yet
+            found[name] = slot.__get__(owner)
+    return found
 
-    def accepts(self, value: Any) -> bool:
-        return isinstance(value, Attributes)
 
-    def state(self, value: Attributes, context: Context) -> Any:
-        return {name: getattr(value.owner, name) for name in value.names}
-
-    def plan(self, saved: SavedObject, live: Attributes, planner: Planner) -> Thunk:
-        if saved.state.keys() != set(live.names):
-            raise planner.mismatch(f"was saved with the attributes {listing(saved.state)}, not {listing(live.names)}")
-        values = {name: planner.plan(item, getattr(live.owner, name), name) for name, item in saved.state.items()}
-
-        def restore() -> Attributes:
-            for name, value in values.items():
-                if (restored := value()) is not getattr(live.owner, name):
-                    setattr(live.owner, name, restored)
-            return live
-
-        return restore
+def _slots(kind: type) -> dict[str, Any]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return {name: each for name, each in members if isinstance(each, types.MemberDescriptorType)}

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, overload
 
 from pillion import globs
 from pillion.data import passes
+from pillion.data.resumable import for_batches
 from pillion.errors import UsageError
 from pillion.group import Group, on_main
 from pillion.plugins.base import Plugin
@@ -189,7 +190,7 @@ class Run:
                     "Inside run.epochs, run.batches makes one pass and takes no epochs= or steps=. "
                     "To end a pass early, use `break`."
                 )
-            return self._iterate(budget, Batches(data, accumulate))
+            return self._iterate(budget, Batches(for_batches(data), accumulate))
 
         return Steps(begin)
 

@@ -4,8 +4,10 @@ import argparse
 import dataclasses
 import enum
 import functools
+import importlib
 import inspect
 import pathlib
+import sys
 import types
 from typing import Any
 
@@ -15,8 +17,14 @@ from pillion.errors import listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, Role, SavedObject, Thunk
 from pillion.frameworks.generators import GeneratorAdapter
-from pillion.frameworks.selection import AttributesAdapter
 from pillion.frameworks.stateful import StatefulAdapter
+
+_ADD_ONS = {
+    "pillion.frameworks.selection": "pillion.state.attributes",
+    "pillion.data.resumable": "pillion.data.resumable",
+    "gymnasium": "pillion.integrations.gymnasium",
+}
+"""Adapters that build on this package. Once the first module has been imported, the second one's `ADAPTER` counts."""
 
 
 def type_name(kind: type) -> str:
@@ -32,7 +40,14 @@ def adapter_named(kind: str) -> Adapter | None:
 
 
 def _in_order() -> list[Adapter]:
-    return [*_FIRST, *registry.adapters(), *_LAST]
+    add_ons = [_add_on(home) for needed, home in _ADD_ONS.items() if sys.modules.get(needed) is not None]
+    return [*_FIRST, *add_ons, *registry.adapters(), *_LAST]
+
+
+@functools.cache
+def _add_on(home: str) -> Adapter:
+    adapter: Adapter = importlib.import_module(home).ADAPTER
+    return adapter
 
 
 def _class_of(saved: SavedObject, live: Any, planner: Planner) -> Any:
@@ -195,7 +210,6 @@ class CodeAdapter(Adapter):
 _FIRST = (NamedTupleAdapter(), EnumAdapter())
 _LAST = (
     GeneratorAdapter(),
-    AttributesAdapter(),
     StatefulAdapter(),
     DataclassAdapter(),
     NamespaceAdapter(),

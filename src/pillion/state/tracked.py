@@ -139,6 +139,8 @@ class Tracked:
     def start_training(self, before_update: Callable[[str, Any], None] | None) -> None:
         self._is_training = True
         self.watch(self.encode())
+        for adapter, value in self.objects.values():
+            adapter.start(value)
         for hooks in self.framework_hooks():
             hooks.before_update = before_update
 
@@ -251,6 +253,8 @@ class Tracked:
 
     def close(self) -> None:
         self._is_training = False
+        for adapter, value in self.objects.values():
+            adapter.close(value)
         while self._hooks:
             self._hooks.popitem()[1].close()
 

@@ -71,6 +71,12 @@ class ReplayFeed(Feed):
         _, same = recorder.replay(position)
         return self._items(), None if same else OTHER_ITEMS
 
+    def skip_to(self, position: dict[str, Any]) -> str | None:
+        """From the item that it has come to."""
+        recorder = self._recorder
+        recorder.take_up(position, iter(self._data), recorder.count)
+        return None if recorder.count <= position["count"] and recorder.replay(position)[1] else OTHER_ITEMS
+
     def position(self) -> dict[str, Any]:
         return {**self._recorder.position(), "bookmark": self._bookmark}
 

@@ -17,6 +17,8 @@ from pillion.frameworks.generators import Slots, States
 from pillion.frameworks.torch import internals, pool, workers
 
 _KNOWN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_PERSISTENT: "weakref.WeakKeyDictionary[DataLoader[Any], Driver]" = weakref.WeakKeyDictionary()
+"""A loader has one set of persistent workers, whether `run.batches` or a resumable reads from it."""
 
 
 class Loaders:
@@ -28,9 +30,9 @@ class Loaders:
     def driver(self, data: Any) -> "Driver | None":
         if not _is_drivable(data):
             return None
-        if data not in self._drivers:
-            self._drivers[data] = Driver(data)
-        return self._drivers[data]
+        drivers = _PERSISTENT if data.persistent_workers and data.num_workers else self._drivers
+        self._drivers[data] = drivers[data] = drivers.get(data) or Driver(data)
+        return drivers[data]
 
     def close(self) -> None:
         for driver in list(self._drivers.values()):
@@ -142,7 +144,8 @@ class Driver:
 
     def close(self) -> None:
         self._finalizer()
-        if self.persistent and (loader := self._loader()) is not None:
+        if self.persistent and (loader := self._loader()) is not None and _PERSISTENT.get(loader) is self:
+            del _PERSISTENT[loader]
             internals.replace_iterator(loader, None)
 
     def _batches(self, source: pool.Pool | None, turn: int) -> Iterator[Any]:

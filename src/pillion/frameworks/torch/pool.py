@@ -1,8 +1,7 @@
 """A DataLoader's worker processes, started through a stand-in loader that takes its indices from pillion."""
 
-import atexit
 import contextlib
-import multiprocessing
+import multiprocessing.util
 import os
 import signal
 from collections.abc import Callable, Iterator
@@ -45,9 +44,9 @@ class Pool:
         )
         with _signals_held(loader):
             self._iterator: Any = iter(self._stand_in)
-        if loader.num_workers:
-            # Workers that shrug off SIGTERM would hang multiprocessing's own exit handler, which runs after this one.
-            atexit.register(self.close)
+        # Workers that shrug off SIGTERM would hang multiprocessing's exit handler. In a process that it has started,
+        # `atexit` would come too late.
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=20) if loader.num_workers else None
 
     def restart(self, indices: Indices) -> None:
         self._sampler.indices = indices
@@ -62,7 +61,8 @@ class Pool:
         return [each[1] for each in internals.prefetched(self._iterator) if isinstance(each, list)]
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        if self._at_exit:
+            self._at_exit.cancel()
         processes = internals.worker_processes(self._iterator)
         if processes and self._pid == os.getpid():
             with contextlib.suppress(RuntimeError):  # a worker that has died, which the loop has been told of

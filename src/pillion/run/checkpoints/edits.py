@@ -6,6 +6,7 @@ from typing import Any
 from pillion.errors import listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING
+from pillion.frameworks.selection import Attributes
 from pillion.state import config
 from pillion.state.encode import Part, object_settings
 
@@ -18,6 +19,8 @@ def settings(name: str, part: Part, value: Any) -> dict[str, Any]:
     found = object_settings(part.objects) | part.array_settings()
     if isinstance(value, int | float) or (registry.of_array(value) and not value.shape and "float" in str(value.dtype)):
         found[name] = value
+    if isinstance(value, Attributes) and value.takes_all:
+        value = {key: getattr(value.owner, key, None) for key in value.names}
     if type(value) is dict and len(value) <= _MOST_SETTINGS:
         found.update((f"{name}[{key!r}]", each) for key, each in value.items() if isinstance(each, int | float))
     return config.to_plain(found)
