@@ -10,10 +10,6 @@ def view(run):
     return run._attempt.view
 
 
-def data_state(run):
-    return run._attempt.run_state.data_state
-
-
 def wait_for_saves(run):
     """Returns the checkpoints, once the one in flight has landed."""
     return view(run).checkpoints()

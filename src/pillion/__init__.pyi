@@ -41,6 +41,7 @@ from pillion.plugins.early_stopping import EarlyStopping as EarlyStopping
 from pillion.plugins.ema import EMA as EMA
 from pillion.plugins.evaluate import Evaluate as Evaluate
 from pillion.plugins.finite_check import FiniteCheck as FiniteCheck
+from pillion.plugins.forgotten_state import ForgottenState as ForgottenState
 from pillion.plugins.histograms import Histograms as Histograms
 from pillion.plugins.keep_best import KeepBest as KeepBest
 from pillion.plugins.loading import load_plugins as load_plugins

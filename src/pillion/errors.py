@@ -4,6 +4,8 @@ import difflib
 import warnings
 from collections.abc import Iterable
 
+from pillion import own_code
+
 
 class PillionError(Exception):
     """Base of every error that pillion raises. The message names the cause, the path and the way out."""
@@ -66,7 +68,10 @@ class Paused(SystemExit):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, PillionWarning, stacklevel=2)
+    """Points at the user's nearest line, or else at the nearest one outside pillion."""
+    outside = list(own_code.callers())
+    levels = [level for level, frame in outside if own_code.is_own(frame.f_code.co_filename)]
+    warnings.warn(message, PillionWarning, stacklevel=levels[0] if levels else outside[0][0] if outside else 2)
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

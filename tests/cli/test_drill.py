@@ -107,6 +107,33 @@ def test_weights_that_are_not_finite_at_a_resume_point_are_not_taken_for_untrack
     assert "By step 7, w had turned non-finite" in " ".join(result.stderr.split())
 
 
+LATE_LEARNER = """
+import torch
+torch.manual_seed(0)
+model, buffer = torch.nn.Linear(4, 1), torch.zeros(300, 4)
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+with pillion.Run("runs/real", defaults=False) as run:
+    run.track(model=model, buffer=buffer)
+    scratch = torch.zeros(4)
+    for step in run.steps(300):
+        buffer[step] = scratch.normal_()
+        if step >= 100:
+            optimizer.zero_grad()
+            model(buffer[torch.randint(step, (8,))]).square().mean().backward()
+            optimizer.step()
+"""
+
+
+def test_it_goes_on_until_the_weights_have_changed_and_names_state_ahead_of_scratch():
+    result = drill(script(LATE_LEARNER))
+    assert_verdict(result, "inexact resume", "not brought back by the resume: optimizer (Adam), scratch.")
+    assert "killed after step 121" in result.stderr
+
+
+def test_it_says_that_no_weight_changed():
+    assert_verdict(drill(script(LATE_LEARNER), "--steps", "20"), "exact", "Note: no weight changed in these steps")
+
+
 def test_the_repaired_script_is_exact_in_four_starts():
     result = subprocess.run([*PILLION, "drill", "--", *script(FAULTY), "none"], capture_output=True, text=True)
     assert_verdict(result, "exact: the first 30 steps", "from step 7 and from step 17")

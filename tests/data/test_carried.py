@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import pillion
 from pillion.frameworks import carried
-from tests import harness, inside, toys
+from tests import harness, toys
 from tests.data.kinds import Buffered, Samples, assert_exact, over, sample, warnings_of_resume
 from tests.data.test_replay import PERSISTENT, Cursor
 
@@ -283,12 +283,3 @@ def test_a_large_list_that_is_only_lent_is_read_once_it_has_changed():
     assert names.slot.get() is None
     picks.names.reverse()
     assert names.slot.get() == (picks.names, True)
-
-
-def test_the_state_knows_which_objects_it_covers(path):
-    data = loader(Samples, Packer, generator=torch.Generator())
-    with pillion.Run(path) as run:
-        list(run.batches(data))
-        state = inside.data_state(run)
-    assert state.covers(data.generator) and state.covers(data.collate_fn) and state.covers(data.collate_fn, "left")
-    assert not state.covers(data.dataset) and not state.covers(data.collate_fn, "right")

@@ -93,6 +93,11 @@ class Pass:
     def started(self) -> bool:
         return self._items is not None
 
+    @property
+    def reached(self) -> Iterable[Any]:
+        """The objects that the data can get at."""
+        return self._survey.reached.values()
+
     def items(self) -> Iterator[Any]:
         if self._items is None:
             problem, before = self._compare(inside=False)

@@ -66,7 +66,7 @@ class Resumable(Generic[T]):
         self._waiting: dict[str, Any] | None = None
         """A state from inside a pass. Getting there may be a replay, and a resume loads up to three states."""
         self._promised: dict[str, Any] | None = None
-        """The state that `track` has found, until a loop begins. Set-up code that fetches must get what it first got."""
+        """What `track` has found, until a loop begins. Set-up code that fetches must get what it first got."""
         self._continues = self._was_loaded = False
         self._fetches = 0
         self._after_fetch: States | None = None
@@ -95,7 +95,7 @@ class Resumable(Generic[T]):
             if (item := self._fetch()) is _END and self.repeat:
                 raise UsageError(
                     f"pillion.resumable(repeat=True) got no item from pass {self._passes} over this "
-                    f"{type(self.data).__name__}. Pass data that is not empty and can be iterated again, not a generator."
+                    f"{type(self.data).__name__}. Pass data that has items and can be iterated again, not a generator."
                 )
         if item is _END:
             raise StopIteration

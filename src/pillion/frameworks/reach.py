@@ -104,7 +104,7 @@ def _class_members(kind: type) -> list[tuple[str, Any]]:
             member = inspect.getattr_static(kind, name, None)
             found[name] = member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
             if isinstance(member, types.FunctionType) and not str(member.__module__).startswith("torch."):
-                pending += _names_in(member.__code__)
+                pending += names_in(member.__code__)
     return [(name, member) for name, member in found.items() if member is not None]
 
 
@@ -120,7 +120,7 @@ def _used_by(function: types.FunctionType) -> list[tuple[str, Any]]:
 
 def _globals_of(code: types.CodeType, namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """With those of the modules that it uses, as in `settings.rng`."""
-    names = _names_in(code)
+    names = names_in(code)
     used = [(name, namespace[name]) for name in names if name in namespace]
     modules = [(name, vars(value)) for name, value in used if type(value) is types.ModuleType]
     dotted = [(f"{module}.{name}", scope[name]) for module, scope in modules for name in names if name in scope]
@@ -128,6 +128,6 @@ def _globals_of(code: types.CodeType, namespace: Mapping[str, Any]) -> list[tupl
 
 
 @functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _names_in(inner))
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in names_in(inner))
     return (*code.co_names, *nested)

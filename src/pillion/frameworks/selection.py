@@ -46,7 +46,7 @@ class Attributes:
 def attrs(obj: Any, /, *names: str) -> Attributes:
     """Track the named attributes of any object. They are restored on the object itself.
 
-    With no names, it takes every attribute that can be saved, also one that appears later, and says which it leaves out.
+    With no names, it takes every attribute that can be saved, also a later one, and says which it leaves out.
     """
     if not all(isinstance(name, str) for name in names):
         raise UsageError('pillion.attrs takes an object and the names to track: pillion.attrs(agent, "epsilon").')

@@ -41,13 +41,14 @@ def uses_in(code: types.CodeType, receiver: str | None) -> tuple[Use, ...]:
     """With those of its inner functions. `receiver` is what a method calls its object."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     found = [(step, variable) for at, step in enumerate(steps) if (variable := _variable(steps, at, receiver))]
-    chains, lines, locals_read = defaultdict(list), defaultdict(list), defaultdict(list)
+    chains = defaultdict[Any, list[dis.Instruction]](list)
+    lines, locals_read = defaultdict[Any, list[Variable]](list), defaultdict[Any, list[Variable]](list)
     for step in steps:
         chains[_start(step)].append(step)
     for step, variable in found:
         if step.opname.startswith("LOAD"):
             (locals_read if variable.scope == "local" else lines)[_start(step)[0]].append(variable)
-    branches, aliases, uses = list(_branches(code, steps, lines)), defaultdict(set), []
+    branches, aliases, uses = list(_branches(code, steps, lines)), defaultdict[Variable, set[Variable]](set), []
     for step, variable in found:
         line = lines[_start(step)[0]]
         sources = set(line).union(*(aliases[each] for each in locals_read[_start(step)[0]]))

@@ -105,7 +105,7 @@ class _OwnState:
 
 
 def _require_visible(holder: Any, path: str) -> None:
-    kind = type(holder)
+    kind: Any = type(holder)
     subject = f"has {kind.__name__} at {path}, which" if path else f"is {kind.__name__}, which"
     if isinstance(holder, gymnasium.vector.AsyncVectorEnv):
         raise Untrackable(f"{subject} keeps its environments in other processes. Use SyncVectorEnv")

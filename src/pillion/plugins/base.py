@@ -1,4 +1,4 @@
-"""The plugin base class. The built-in plugins use nothing that a user's plugin cannot."""
+"""The plugin base class. Only `ForgottenState` and `Evaluate` use more than a user's plugin can."""
 
 import dataclasses
 import functools

@@ -6,11 +6,12 @@ from pillion.errors import UsageError
 from pillion.plugins.base import Plugin
 from pillion.plugins.checkpoint import Checkpoint
 from pillion.plugins.finite_check import FiniteCheck
+from pillion.plugins.forgotten_state import ForgottenState
 from pillion.plugins.progress import Progress
 from pillion.plugins.system_stats import SystemStats
 from pillion.plugins.throughput import Throughput
 
-DEFAULTS: tuple[type[Plugin], ...] = (Checkpoint, FiniteCheck, Progress, SystemStats, Throughput)
+DEFAULTS: tuple[type[Plugin], ...] = (Checkpoint, FiniteCheck, ForgottenState, Progress, SystemStats, Throughput)
 
 
 def with_defaults(plugins: Iterable[Plugin] | Plugin, defaults: bool) -> list[Plugin]:

@@ -24,7 +24,7 @@ def drill(command: Sequence[str], steps: int | None, say: Callable[[str], None])
         say("start 1: a whole run")
         first = Trace(sandbox.play(sandbox.plan("drill", "whole", steps=steps)))
         first.take.require_halted()
-        end, points = first.places[-1], resume_points(first.places)
+        end, points = first.places[-1], resume_points(first.places, first.learned_at)
         if not points:
             raise RehearsalFailed(
                 f"The run ended after {plural(end.step, 'step')}, and a drill needs a step on each side of a "
@@ -38,7 +38,7 @@ def drill(command: Sequence[str], steps: int | None, say: Callable[[str], None])
         if difference := first_difference(first, second, first.places[0], unsteady, "in the first run"):
             return _not_deterministic(difference)
 
-        lost: dict[str, str | None] = {}
+        lost: dict[str, int] = {}
         for number, (point, following) in enumerate(zip(points, [*points[1:], None], strict=True), 3):
             say(f"start {number}: from the checkpoint of step {point.step}, killed after step {end.step}")
             _discard_after(point, Path(latest.take.opening["folder"]))
@@ -70,13 +70,16 @@ def _require_healthy(saved: SavedCheckpoint) -> None:
         )
 
 
-def _lost_variables(first: Trace, second: Trace, resumed: Trace, point: Place) -> dict[str, str | None]:
-    """Those that are set up before the loop, agree in the whole runs, and have another value just after a resume."""
+def _lost_variables(first: Trace, second: Trace, resumed: Trace, point: Place) -> dict[str, int]:
+    """Those that are set up before the loop, agree in the whole runs, and have another value just after a resume.
+
+    Each has its `Seen.rank`.
+    """
     expected, again = first.variables_at(point), second.variables_at(point)
     return {
-        name: marked[1]
-        for name, marked in resumed.variables_at(point).items()
-        if name in expected and expected[name] == again.get(name) != marked
+        expected[label][1]: expected[label][2]
+        for label, (digest, *_) in resumed.variables_at(point).items()
+        if label in expected and expected[label] == again.get(label) and expected[label][0] != digest
     }
 
 
@@ -100,21 +103,20 @@ def _not_deterministic(difference: Difference) -> Verdict:
     return Verdict(False, headline, details)
 
 
-def _inexact(point: Place, difference: Difference | None, resumed: Trace, lost: dict[str, str | None]) -> Verdict:
+def _inexact(point: Place, difference: Difference | None, resumed: Trace, lost: dict[str, int]) -> Verdict:
     headline = f"inexact resume: two whole runs agree, but the run resumed from step {point.step} "
     headline += f"first differs at step {difference.step}" if difference else "does not go on"
     details = _shortened(difference.lines) if difference else resumed.take.failure().splitlines()
     if lost:
         details.append(f"Not tracked, and not brought back by the resume: {_named(lost)}.")
-    if difference:
-        details.append(
-            "Pass all that changes from step to step to run.track: schedulers, generators, and local variables, which "
-            "then live on its namespace (s.total += ...)."
-        )
+    if lost and difference:
+        details.append("Pass what training depends on to run.track. A variable then lives on its namespace: s.total.")
+    elif difference and not resumed.warnings:
+        details.append("None of the script's variables shows a loss. Look for state inside a library or in a file.")
     return Verdict(False, headline, [*details, *_warnings(resumed)])
 
 
-def _exact(first: Trace, points: list[Place], resumed: Trace, lost: dict[str, str | None]) -> Verdict:
+def _exact(first: Trace, points: list[Place], resumed: Trace, lost: dict[str, int]) -> Verdict:
     end, opening = first.places[-1], first.take.opening
     extent = f"all {end.step:,} steps" if end.closed else f"the first {end.step:,} steps"
     resumes = " and from step ".join(str(each.step) for each in points)
@@ -123,7 +125,10 @@ def _exact(first: Trace, points: list[Place], resumed: Trace, lost: dict[str, st
         length = next(filter(None, (each.batches for each in first.boundaries)), None)
         more = f"--steps {3 * length + 1}" if length else "more --steps"
         details.append(f"Note: fewer than two epochs ended, so the code between epochs is not proved. Try {more}.")
-    if stateful := {name: kind for name, kind in lost.items() if kind}:
+    if first.learned_at is None:
+        more = "Track what trains" if end.closed else "Give --steps that reach past the start of learning"
+        details.append(f"Note: no weight changed in these steps, so they say nothing about training. {more}.")
+    if stateful := {name: rank for name, rank in lost.items() if rank == 0}:
         details.append(f"Note: a resume does not bring back {_named(stateful)}. That may matter later: track it.")
     if opening["real_folder"] != resumed.take.opening["real_folder"]:
         details.append("Note: the script names another folder at each start, so outside a drill it begins a new run.")
@@ -132,9 +137,8 @@ def _exact(first: Trace, points: list[Place], resumed: Trace, lost: dict[str, st
     return Verdict(True, f"exact: {extent}, bit for bit", [*details, *_warnings(resumed)])
 
 
-def _named(variables: Mapping[str, str | None]) -> str:
-    likeliest_first = sorted(variables.items(), key=lambda each: each[1] is None)
-    return listing(f"{name} ({kind})" if kind else name for name, kind in likeliest_first)
+def _named(ranks: Mapping[str, int]) -> str:
+    return listing(sorted(ranks, key=ranks.__getitem__))
 
 
 def _warnings(trace: Trace) -> list[str]:

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pillion.clocks import is_measured
 from pillion.errors import listing
 from pillion.events import Event, Metrics, Notice, Stats
 from pillion.history.reader import History
 from pillion.rehearsal.places import Place
 from pillion.rehearsal.sandbox import Take
-from pillion.run.checkpoints.audit import is_measured, same
+from pillion.run.checkpoints.audit import same
 
 Logged = dict[tuple[int, str], list[float]]
 """By step and name. A step has several values where the code after it logs the name again."""
@@ -22,6 +23,8 @@ class Boundary(NamedTuple):
     values: dict[str, str]
     """Tracked numbers and hyperparameters, spelled out."""
     variables: dict[str, list[Any]]
+    has_learned: bool
+    """Whether a weight has changed in this start."""
     batches: int | None
 
 
@@ -41,6 +44,7 @@ class Trace:
         ]
         self.boundaries = self.ranks[0] if self.ranks else []
         self.places = [each.place for each in self.boundaries]
+        self.learned_at = next((each.place.step for each in self.boundaries if each.has_learned), None)
         events = list(History(take.opening["folder"]).events()) if take.opening else []
         self.logged = logged(events)
         self.warnings = [event.message for event in events if isinstance(event, Notice)]

@@ -23,11 +23,13 @@ from pillion.run.checkpoints.startup_checks import StartupChecks
 from pillion.run.cursor import Cursor
 from pillion.run.hooks import Hooks
 from pillion.run.inbox import Inbox
+from pillion.run.loop import misuse
 from pillion.run.loop.iterators import Iterators
 from pillion.run.loop.loop import Loop
 from pillion.run.loop.plugin_view import PluginView
 from pillion.run.options import Options
 from pillion.run.ranks.meetings import meetings_of
+from pillion.run.record import sources
 from pillion.run.record.metrics import Window
 from pillion.run.record.notices import Notices
 from pillion.run.record.writer import FolderWriter, Writer
@@ -54,6 +56,7 @@ class Attempt:
         self._writer = FolderWriter(options) if group.rank == 0 else Writer()
         self._notices = Notices(self._writer, self._cursor, self.inbox.wake)
         self._started: list[Plugin] = []
+        self._piled: str | None = None
         try:
             claimed = on_main(group, "claim", self._writer.claim)
             # Rank 0's folder, even where each rank has put its own clock reading into the path.
@@ -77,7 +80,8 @@ class Attempt:
         self._hooks = hooks = Hooks(options.plugins)
         self.state = state = LoopState(self._cursor, CATCHING_UP if resumed else SET_UP)
         self.run_state = run_state = RunState(self._cursor, tracked, hooks, notices, source.once())
-        self.window = Window(journal, None if group.rank else self.folder.path, source.epilogue.get("logged", ()))
+        logged_before = source.epilogue.get("logged", ())
+        self.window = Window(journal, None if group.rank else self.folder.path, logged_before, self._on_pile)
         self.signals = Signals(
             self._on_signal, self.leave_paused, lambda: self.status != "running" or state.is_training
         )
@@ -164,11 +168,20 @@ class Attempt:
         for hooks in self.tracked.framework_hooks():
             hooks.expect_worker_deaths()
 
+    def _on_pile(self, name: str) -> None:
+        """An evaluation ahead of the first loop may log like that. So where a loop may follow, the end decides."""
+        if not (self.loop.entered or self._piled):
+            self._piled = name
+            if not (console.notebook() or sources.may_loop()):
+                self._notices.warn_once(misuse.logged_without_loop(name))
+
     def _finish(self) -> None:
         """The script has come to its end."""
         loop, saver, latest = self.loop, self.saver, self.source.latest
         self.iterators.close_held()
         loop.settle()
+        if self._piled and not loop.entered:
+            self._notices.warn_once(misuse.logged_without_loop(self._piled))
         catching_up = self.state.stage is CATCHING_UP
         with self.signals.held():
             self._announce(trains=False)

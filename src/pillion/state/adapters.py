@@ -189,7 +189,7 @@ class PathAdapter(Adapter):
 
 
 class CodeAdapter(Adapter):
-    """Functions, classes and dtypes inside a tree. They are not state, and come from the live object."""
+    """Functions, classes, dtypes and JAX's tree definitions. They are not state, and come from the live object."""
 
     kind = "code"
 
@@ -197,6 +197,7 @@ class CodeAdapter(Adapter):
         return (
             inspect.isroutine(value)
             or isinstance(value, type | functools.partial | np.ufunc | np.dtype)
+            or type(value).__name__ == "PyTreeDef"
             or (callable(value) and (hasattr(value, "__wrapped__") or type(value).__module__.startswith("jax")))
         )
 

@@ -18,7 +18,7 @@ _CONFIG = re.compile(r"(.*_)?(args|cfg|conf|config|flags|hparams|hyperparams|opt
 
 
 def is_unchanged_config(name: Any, value: Any, first_seen: dict[Any, str], key: Any) -> bool:
-    """Such a record is the script's: restoring it would undo an edit, such as more epochs, in the script's own `args`."""
+    """Restoring such a record would undo an edit, such as more epochs, in the script's own `args`."""
     is_record = isinstance(value, dict | argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value)
     if not (is_record and _CONFIG.fullmatch(str(name))):
         return False

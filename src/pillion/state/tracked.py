@@ -62,6 +62,7 @@ class Tracked:
         "settings": {str: {str: object}},
         "reassigned": [str],
         "replaced": [str],
+        "assigned_in_steps?": [str],
     }
     """Of `notes`."""
 
@@ -77,6 +78,8 @@ class Tracked:
         """The names and shapes that each part had when the run first tracked it."""
         self._reassigned: set[str] = set()
         """Parts that are no longer the object that was passed in, which the script may still use for other ends."""
+        self._assigned_in_steps: set[str] = set()
+        """Since the pass began. What the head assigned before that, such as a constant, must not be written to."""
         self._first_ids: dict[str, dict[Path, int]] = {}
         self.of_plugins: set[str] = set()
         self._as_built: set[str] = set()
@@ -145,7 +148,7 @@ class Tracked:
             hooks.before_update = before_update
 
     def stop_training(self) -> None:
-        self._is_training = False
+        self._is_training, self._assigned_in_steps = False, set()
         for hooks in self._hooks.values():
             hooks.before_update = None
 
@@ -182,6 +185,7 @@ class Tracked:
             "signatures": self._signatures,
             "settings": self.first_settings,
             "reassigned": sorted(self._reassigned),
+            "assigned_in_steps": sorted(self._assigned_in_steps),
             "replaced": [dotted(path) for path in changed if len(path) > 1],
         }
 
@@ -197,6 +201,7 @@ class Tracked:
     ) -> dict[str, Part]:
         """All of `names`, or none. Returns them as they now are."""
         reassigned, replaced = notes["reassigned"], set(notes["replaced"])
+        in_steps = set(notes.get("assigned_in_steps", ()))
         firsts = ((dotted(path), first) for name in names if replaced for path, first in self._first_ids[name].items())
         replaced = {each for each in firsts if each[0] in replaced}
         shared = Restoration(str(checkpoint.path), self._all_objects, in_set_up, replaced=replaced, intact=intact or {})
@@ -204,13 +209,14 @@ class Tracked:
             plans = {}
             for name in sorted(names, key=lambda name: name in reassigned):  # the others have first claim to an object
                 saved = decode_part(checkpoint.part(name, rank), reader)
-                anew = name in reassigned and name not in self._reassigned
+                anew = name in reassigned and (name not in self._reassigned or name in in_steps)
                 plans[name] = Restorer(self, shared, (name,), name in self._as_built, anew).plan(
                     saved, self.things[name]
                 )
             for name in sorted(plans, key=lambda name: name not in shared.fallible):
                 self.things[name] = plans[name]()
         self._reassigned.update(set(names) & set(reassigned))
+        self._assigned_in_steps |= in_steps
         before, parts = self.objects, self.encode(names)
         self.watch(parts)
         # An optimizer's parameters have their names from the modules, and the restore may have replaced one of those.
@@ -219,6 +225,7 @@ class Tracked:
 
     def epoch_start(self) -> bytes:
         """The global generators and the cheap share of each part, for running an epoch's head a second time."""
+        self._assigned_in_steps.clear()
         parts = {name: encode_epoch_start(value, name, self) for name, value in self.things.items()}
         return json.dumps([encode_epoch_start(generators.global_states(), "generators", self), parts]).encode()
 
@@ -264,6 +271,8 @@ class Tracked:
     def _assign(self, name: str, value: Any) -> None:
         before, self.things[name] = self.things[name], value
         self._reassigned.add(name)
+        if self._is_training:
+            self._assigned_in_steps.add(name)
         if type(value) not in self._plain_types or type(before) not in self._plain_types:
             adapters = [None if registry.of_array(each) else adapter_for(each) for each in (before, value)]
             if any(adapter and adapter.in_place for adapter in adapters):

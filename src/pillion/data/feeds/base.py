@@ -7,12 +7,16 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pillion.frameworks.base import Loader
 from pillion.frameworks.generators import Slots
 
-LIKELY_CAUSES = (
-    "Likely causes: the data has changed; the code before run.batches reads the weights; an index array is shuffled "
-    "in place and not tracked; one iterator lives across epochs; or an endless generator wraps a shuffling loader "
-    "(pass the loader itself, as run.batches(loader, steps=N))."
-)
-OTHER_ITEMS = f"the data yields other items than it did before the interruption. {LIKELY_CAUSES}"
+
+def other_items(data: Any, what: str = "the data yields other items") -> str:
+    """With the causes that can apply to such data."""
+    causes = "the data has changed; the code that builds it reads the weights; an index array is shuffled in place"
+    if isinstance(data, Iterator):
+        causes += (
+            "; one iterator lives across epochs; an endless generator wraps a shuffling loader (pass the loader "
+            "itself, as run.batches(loader, steps=N))"
+        )
+    return f"{what} than it did before the interruption. Likely causes: {causes}."
 
 
 class Source(NamedTuple):

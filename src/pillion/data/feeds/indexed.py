@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-from pillion.data.feeds.base import OTHER_ITEMS, Feed, Source
+from pillion.data.feeds.base import Feed, Source, other_items
 from pillion.data.fingerprint import Fingerprint
 from pillion.frameworks import registry
 from pillion.frameworks.reach import package_of
@@ -54,7 +54,7 @@ class IndexedFeed(Feed):
         self._done = position["done"]
         if position["last"] and _is_stored(self._data) and self._done <= len(self._data):
             self._last = Fingerprint(self._data[self._done - 1])
-        return self.start(), None if position == self.position() else OTHER_ITEMS
+        return self.start(), None if position == self.position() else other_items(self._data)
 
     def position(self) -> dict[str, Any]:
         return {"done": self._done, "whole": str(self._whole), "last": self._last and str(self._last)}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 from pillion import console
-from pillion.data.feeds.base import OTHER_ITEMS, Feed, Source
+from pillion.data.feeds.base import Feed, Source, other_items
 from pillion.data.feeds.recorder import FETCHES, Recorder
 from pillion.frameworks import generators
 from pillion.frameworks.fields import Bookmark
@@ -69,13 +69,13 @@ class ReplayFeed(Feed):
             rewind()
         recorder.reopen(position, self._open, {})
         _, same = recorder.replay(position)
-        return self._items(), None if same else OTHER_ITEMS
+        return self._items(), None if same else other_items(self._data)
 
     def skip_to(self, position: dict[str, Any]) -> str | None:
         """From the item that it has come to."""
         recorder = self._recorder
         recorder.take_up(position, iter(self._data), recorder.count)
-        return None if recorder.count <= position["count"] and recorder.replay(position)[1] else OTHER_ITEMS
+        return None if recorder.count <= position["count"] and recorder.replay(position)[1] else other_items(self._data)
 
     def position(self) -> dict[str, Any]:
         return {**self._recorder.position(), "bookmark": self._bookmark}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
-from pillion.data.feeds.base import LIKELY_CAUSES, Feed, Source
+from pillion.data.feeds.base import Feed, Source, other_items
 from pillion.data.feeds.recorder import FETCHES, Recorder
 from pillion.frameworks.base import Loader, SavedArray
 from pillion.frameworks.generators import Slots
@@ -60,7 +60,7 @@ class SeekFeed(Feed):
         prefetched, same = self._indices.replay(indices, keep=max(indices["count"] - self._done, 0))
         self._loader.workers.set(position["workers"])
         batches = self._loader.start(lambda: itertools.chain(prefetched, self._indices), self._done)
-        problem = f"the sampler yields another order than it did before the interruption. {LIKELY_CAUSES}"
+        problem = other_items(self._loader.sampler, "the sampler yields another order")
         return map(self._count, batches), None if same else problem
 
     def position(self) -> dict[str, Any]:

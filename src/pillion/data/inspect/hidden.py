@@ -84,11 +84,6 @@ class DataState:
             del self._entries[key]
         return slots, built
 
-    def covers(self, owner: Any, name: str | None = None) -> bool:
-        """Whether some state of that object, or its variable of that name, is saved with the data of a pass so far."""
-        paths = (path for (_, path, _), entry in self._entries.items() if entry.slot and entry.owner() is owner)
-        return owner is not None and any(name in (None, _name(path)) for path in paths)
-
     def is_old(self, value: Any, phase: int) -> bool:
         """Whether it was there when this attempt came to the loop of that phase."""
         return phase not in self._preexisting or value in self._preexisting[phase]

@@ -51,24 +51,24 @@ class Tracked(Protocol):
 class Survey:
     def __init__(self, data: Any, tracked: Tracked) -> None:
         self._data, self._tracked = data, tracked
-        self._reached = reached_from(data)
-        self.generators = generators.among(self._reached)
+        self.reached = reached_from(data)
+        self.generators = generators.among(self.reached)
         self.caveat: str | None = None
-        self.loaders = {path: each for path, each in self._reached.items() if fields.is_loader(each)}
+        self.loaders = {path: each for path, each in self.reached.items() if fields.is_loader(each)}
         self.drivers = {path: driver for path, each in self.loaders.items() if (driver := self._drive(path, each))}
-        self._keepers = list(fields.keepers(self._reached))
+        self._keepers = list(fields.keepers(self.reached))
         self.fields = dict(self._find_fields())
         self.carried = dict(self._find_carried())
         self.fields |= {
             path: Hidden(each.slot, each.owner) for path, each in self.carried.items() if path not in self.fields
         }
         self._lost_earlier: list[str] = []
-        self.pipelines = Pipelines(self._reached)
-        self.caveat = self.caveat or self.pipelines.caveat or _seeded_by_the_clock(self._reached)
+        self.pipelines = Pipelines(self.reached)
+        self.caveat = self.caveat or self.pipelines.caveat or _seeded_by_the_clock(self.reached)
 
     def hidden(self) -> dict[str, Hidden]:
         """Objects' own states come first, since loading one may set the rest."""
-        owners = {path: self._reached[path] for path in self._keepers if not self.is_tracked(self._reached[path])}
+        owners = {path: self.reached[path] for path in self._keepers if not self.is_tracked(self.reached[path])}
         found = {f"{path}:state_dict()": Hidden(_own_state(owner), owner) for path, owner in owners.items()}
         found |= self.fields
         for path, slot in generators.slots_of(self.generators).items():
@@ -102,7 +102,7 @@ class Survey:
         """Compares with what the last epoch's pass left in `memory`, and leaves the same for the next."""
         earlier, memory[:] = [(reference(), mark) for reference, mark in memory], []
         kept = tuple(f"{path}." for path in self._keepers)
-        for path, each in self._reached.items():
+        for path, each in self.reached.items():
             if _is_iterator(each) and not path.startswith(kept):
                 if any(each is other for other, _ in earlier) and _holds_a_position(each):
                     yield SHARED_ITERATOR
@@ -150,7 +150,7 @@ class Survey:
     def _subsets(self) -> list[Any]:
         return [
             each.indices
-            for each in self._reached.values()
+            for each in self.reached.values()
             if type(each).__name__ == "Subset" and hasattr(each, "indices")
         ]
 
@@ -173,7 +173,7 @@ class Survey:
     def _find_carried(self) -> Iterator[tuple[str, carried.Carried]]:
         """Less those that the script tracks, and those that an object's own state stands for."""
         selected, tracked = self._selected(), {id(each) for each in _within(self._tracked.things)}
-        for path, each in carried.carried_by(self._reached).items():
+        for path, each in carried.carried_by(self.reached).items():
             is_tracked = not fields.is_scalar(each.value) and id(each.value) in tracked
             if is_tracked or (id(each.owner), each.name) in selected or fields.own_state(each.owner):
                 continue
@@ -184,7 +184,7 @@ class Survey:
         """The counters and orders of samplers and streams, which the script may set too, as `set_epoch` does."""
         selected = self._selected()
         indexed = tuple(f"{path}.dataset." for path, each in self.loaders.items() if not _is_streamed(each))
-        for path, owner in self._reached.items():
+        for path, owner in self.reached.items():
             if fields.is_producer(owner) and not f"{path}.".startswith(indexed):
                 # Restoring a tracked stream loads a state into it, which its next pass must not begin from.
                 loaded = path in self._keepers and self.is_tracked(owner)
@@ -205,11 +205,9 @@ def _seeded_by_the_clock(objects: dict[str, Any]) -> str | None:
     for stage in (each for each in objects.values() if package_of(each) == "webdataset"):
         if getattr(stage, "deterministic", True) is False:
             return "webdataset resamples its shards by the clock. Use wds.ResampledShards(urls, deterministic=True)"
-        if getattr(getattr(stage, "f", None), "__name__", "").endswith("_shuffle") and len(stage.args) < 3:
-            if stage.kw.get("seed") is None and stage.kw.get("rng") is None:
-                return (
-                    "webdataset's shuffle is seeded by the clock. Use wds.detshuffle, or pass it rng=random.Random(0)"
-                )
+        shuffles = getattr(getattr(stage, "f", None), "__name__", "").endswith("_shuffle") and len(stage.args) < 3
+        if shuffles and stage.kw.get("seed") is None and stage.kw.get("rng") is None:
+            return "webdataset's shuffle is seeded by the clock. Use wds.detshuffle, or pass it rng=random.Random(0)"
     return None
 
 

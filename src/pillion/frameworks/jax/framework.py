@@ -27,7 +27,7 @@ class Jax(Framework):
     build = staticmethod(arrays.build)
 
     def is_array(self, value: Any) -> bool:
-        return isinstance(value, jax.Array)
+        return str(type(value).__module__).startswith("jax") and isinstance(value, jax.Array)
 
     def identity(self, array: Any) -> Hashable:
         return id(array)

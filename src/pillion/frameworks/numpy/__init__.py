@@ -20,7 +20,7 @@ class NumPy(Framework):
     name = "numpy"
 
     def is_array(self, value: Any) -> bool:
-        return isinstance(value, np.ndarray | np.generic)
+        return issubclass(type(value), np.ndarray | np.generic)
 
     def describe(self, array: Any) -> ArraySpec:
         if array.dtype.name not in dtypes.KNOWN:

@@ -1,4 +1,4 @@
-"""The raw memory of generators. Asking one for its state takes up to 100 µs, and comparing its memory takes less than 1.
+"""The raw memory of generators. Asking one for its state takes up to 100 µs, and comparing its memory less than 1.
 
 The memory is only read, and is never saved as it is. Where it is not laid out as expected, the slow way serves.
 """

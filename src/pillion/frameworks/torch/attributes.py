@@ -20,7 +20,7 @@ import torch
 import xxhash
 
 from pillion.errors import Untrackable
-from pillion.frameworks import generators, registry
+from pillion.frameworks import fields, generators, registry
 from pillion.frameworks.base import MISSING, Planner, Thunk, spread
 from pillion.frameworks.torch import distributed, internals, tensors
 
@@ -149,12 +149,10 @@ class Attributes:
         plan = (planner.plan_loosely if in_place else planner.plan_anew)(saved, pattern, *keys, name)
 
         def restore(_keep_alive: Any = pattern) -> None:
-            value = plan()
+            value: Any = plan()
             with contextlib.suppress(_Foreign):
                 value = _map(value, lambda array: originals.get(id(array), array))
-            if same and type(value) is type(live) and isinstance(live, list | collections.deque | dict | set):
-                live.clear()
-                (live.extend if isinstance(live, list | collections.deque) else live.update)(value)
+            if same and type(value) is type(live) and not registry.of_array(live) and fields.refill(live, value):
                 value = live
             values[name] = value  # past `__setattr__`, which may refuse it or act on it
 
@@ -173,9 +171,11 @@ def is_large_activation(value: Any) -> bool:
 def names_read_by(kind: type) -> frozenset[str]:
     """The attributes that a class's methods may read, by their bytecode."""
     members = (each for base in kind.__mro__[:-1] for each in vars(base).values())
-    functions = (getattr(each, "fget", each) for each in members if isinstance(each, types.FunctionType | property))
+    functions: Iterable[Any] = (
+        getattr(each, "fget", each) for each in members if isinstance(each, types.FunctionType | property)
+    )
     codes = [code for each in functions if (code := getattr(inspect.unwrap(each), "__code__", None))]
-    names = set()
+    names: set[str] = set()
     for code in codes:
         codes.extend(each for each in code.co_consts if isinstance(each, types.CodeType))
         names.update(each for each in code.co_consts if isinstance(each, str))  # for getattr

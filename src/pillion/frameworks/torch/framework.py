@@ -42,7 +42,7 @@ class Torch(Framework):
     copy_out = staticmethod(tensors.copy_out)
 
     def is_array(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
+        return issubclass(type(value), torch.Tensor)
 
     def is_plain_array(self, array: Any) -> bool:
         return array.layout is torch.strided and not (array.requires_grad and array.is_leaf)

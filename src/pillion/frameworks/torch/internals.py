@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -291,6 +292,11 @@ def wrapped_error(worker: int) -> Any:
 def kept_iterator(loader: DataLoader[Any]) -> Any:
     """The one that a loader with persistent workers resets for each pass, or None before the first."""
     return getattr(loader, "_iterator", None)
+
+
+def is_being_read(loader: DataLoader[Any]) -> bool:
+    """Whether anything but the loader refers to its kept iterator. The other reference is this call's argument."""
+    return kept_iterator(loader) is not None and sys.getrefcount(loader._iterator) > 2
 
 
 def is_passing(iterator: Any) -> bool:

@@ -102,7 +102,9 @@ def _warn_of_withheld(withheld: Mapping[str, Any], modules: Mapping[str, nn.Modu
         prefix, _, name = path.rpartition(".")
         return getattr(modules.get(prefix), name, None)
 
-    if lost := [path for path, value in withheld.items() if not attributes.is_constant(live(path)) or live(path) != value]:
+    if lost := [
+        path for path, value in withheld.items() if not attributes.is_constant(live(path)) or live(path) != value
+    ]:
         warn(
             f"The resume leaves {listing(lost, 4)} of {type(modules['']).__name__} as the script built it. Training "
             "changed that, but also gave the module a hook or an object that cannot be saved, which it may stand for. "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 _OF_AN_OPTIMIZER = ("step", "zero_grad", "state_dict", "load_state_dict", "param_groups")
@@ -13,7 +14,7 @@ def is_optimizer(value: Any) -> bool:
     """Many wrappers only act like one. A scheduler holds an optimizer too, but has no `zero_grad`."""
     if isinstance(value, Optimizer):
         return True
-    if not hasattr(type(value), "step") or isinstance(value, torch.nn.Module):
+    if not hasattr(type(value), "step") or isinstance(value, nn.Module):
         return False
     return all(hasattr(value, name) for name in _OF_AN_OPTIMIZER) and any(_members(value))
 
@@ -56,9 +57,8 @@ def _members(optimizer: Any) -> Iterator[tuple[str, Any]]:
             for key, item in items if name not in ("state", "param_groups") else ():
                 if isinstance(item, Optimizer):
                     yield f"{name}.{key}", item
-        elif isinstance(value, Optimizer) or all(hasattr(type(value), each) for each in _OF_AN_OPTIMIZER[:4]):
-            if not isinstance(value, torch.nn.Module):
-                yield name, value
+        elif all(hasattr(type(value), each) for each in _OF_AN_OPTIMIZER[:4]) and not isinstance(value, nn.Module):
+            yield name, value
 
 
 def _leads_back(inner: Any, outer: Any) -> bool:

@@ -18,7 +18,7 @@ _watches: list["SwapWatch"] = []
 
 def _before_call(module: nn.Module, arguments: Any) -> None:
     """Not a method: a copy or a pickle that the evaluation makes of the model takes its hooks along."""
-    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():  # type: ignore[attr-defined]
         for watch in _watches:
             watch.look()
 
@@ -32,7 +32,7 @@ class SwapWatch:
     def __init__(self, hooks: TorchHooks, objects: Iterable[Any], is_accounted_for: Callable[[], bool]) -> None:
         self._hooks, objects, self._is_accounted_for = hooks, list(objects), is_accounted_for
         self._roots = [module for each in objects if (module := unwrap(each)) is not None]
-        weights = [each for root in self._roots for each in root.parameters()]
+        weights: list[torch.Tensor] = [each for root in self._roots for each in root.parameters()]
         weights += [each for each in objects if isinstance(each, torch.Tensor)]
         self._weights = list({id(each): each for each in weights if _is_dense(each)}.values())
         self._calls, self._writes = 0, self._write_counts()

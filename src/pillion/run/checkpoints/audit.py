@@ -3,12 +3,12 @@
 import collections
 import itertools
 import math
-import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from pillion import console, errors
+from pillion.clocks import is_measured
 from pillion.events import Audit, End, Metrics, Stats
 from pillion.run.record.metrics import Values
 from pillion.run.record.notices import Notices
@@ -21,19 +21,6 @@ MAX_EVENTS = 20_000
 
 _BOOKKEEPING = ("lr/", "update/", "progress/")
 """What the default plugins log. That it agrees proves nothing about the weights."""
-
-_MEASURED = {
-    *("time", "times", "timing", "timestamp", "seconds", "secs", "sec", "ms", "duration", "elapsed", "eta", "wall"),
-    *("latency", "throughput", "speed", "fps", "sps", "tps", "mfu", "flops", "tflops", "dt", "clock"),
-    *("mem", "memory", "rss", "vram", "util", "utilization", "pid"),
-    *("minutes", "hours", "runtime", "walltime", "wallclock", "took"),
-}
-
-
-def is_measured(name: str) -> bool:
-    """Whether a metric's name says that it reads a clock or the hardware, so that no second run gives it again."""
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    return not _MEASURED.isdisjoint(words) or (len(words) > 1 and words[-1] in ("s", "second", "minute", "hour"))
 
 
 def same(first: float, second: float) -> bool:
@@ -50,7 +37,7 @@ class Auditor:
         self._compared: set[int] = set()
         self._last_step = 0
         self._changed: list[str] = []
-        self.active = False
+        self.active = self._from_the_start = False
 
     def load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
         try:
@@ -72,7 +59,7 @@ class Auditor:
                     if old != new
                 ]
                 break
-        self.active = bool(self._expected)
+        self.active, self._from_the_start = bool(self._expected), parent is None
 
     def see(self, step: int, values: Values) -> None:
         """A value that is still on a device is compared later."""
@@ -105,7 +92,11 @@ class Auditor:
         self.active = False
         if not self._compared:
             return None
-        steps = len(self._compared)
+        steps, notices = len(self._compared), self._notices
+        if lost := notices.not_brought_back + ["the data's position"] * notices.data_differs:
+            same_metrics = f"{console.plural(steps, 'step')} gave the same metrics as before"
+            console.say(f"{same_metrics}, which is no proof: the resume did not bring back {errors.listing(lost)}")
+            return None
         return Audit(
             step=max(self._compared),
             exact=True,
@@ -119,10 +110,14 @@ class Auditor:
             cause = f"the {' and the '.join(self._changed)} changed since the interruption"
         elif self._notices.data_differs:
             cause = "the data did not come back to its position"
+        elif self._notices.not_brought_back:
+            cause = f"the resume did not bring back {errors.listing(self._notices.not_brought_back)}"
         elif abs(now - before) <= 1e-5 * abs(before):
             cause = "a non-deterministic kernel or other hardware, since the difference is only rounding"
+        elif self._from_the_start:
+            cause = "an unseeded start, since there was no checkpoint yet"
         else:
-            cause = "state that is not tracked (a scheduler, a generator, a local variable), or an unseeded start"
+            cause = "state that is not tracked, and that is in none of the variables that pillion looks at"
         message = (
             f"The resume is not exact: at step {step}, {name} is {now!r} and was {before!r} before the interruption "
             f"(a difference of {abs(now - before):.3g}). Likely cause: {cause}. "

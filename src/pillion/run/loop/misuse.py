@@ -8,6 +8,14 @@ from pillion.run.cursor import Budget, Cursor
 EMPTY_PASS = "run.batches got no item: the data is empty, or an iterator that an earlier epoch used up."
 
 
+def logged_without_loop(name: str) -> str:
+    return (
+        f"{name} is logged many times outside any pillion loop, so its values become one averaged point, and there is "
+        "no resume point. Count the steps with `for step in run.steps(n)` or run.batches. If the mean is what you "
+        "want, log pillion.Mean(value)."
+    )
+
+
 def require_nestable(inner: Budget, outer: Budget, *, in_pass: bool) -> None:
     if (inner.loop, outer.loop) == ("batches", "epochs"):
         if in_pass:

@@ -34,12 +34,14 @@ from pillion.store.journal import Journal
 
 
 class Internals(NamedTuple):
-    """What the probes of the drill and the replay need beyond `RunView`. It is not public."""
+    """What the drill, the replay and a few built-in plugins need beyond `RunView`. It is not public."""
 
     group: Group
     state: LoopState
     tracked: Tracked
     journal: Journal | NoJournal
+    run_state: RunState
+    notices: Notices
 
 
 class PluginView:
@@ -59,9 +61,9 @@ class PluginView:
         )
         self.plugins: Sequence[Any] = tuple(hooks.plugins)
         self.recovers = bool(hooks.on_diverge)
-        self.internals = Internals(group, state, tracked, journal)
+        self.internals = Internals(group, state, tracked, journal, run_state, notices)
         self.checks = Checks(self, state, tracked, hooks, group, inbox.wake)
-        self._group, self._state, self._tracked, self._journal = self.internals
+        self._group, self._state, self._tracked, self._journal = group, state, tracked, journal
         self._folder, self._cursor, self._run_state, self._hooks = folder, state.cursor, run_state, hooks
         self._inbox, self._window, self._notices, self._saver, self._resume = inbox, window, notices, saver, resume
         self._thread = threading.current_thread()

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from pillion.store import limits
 from pillion.store.journal import Journal
 
 Number = float | Pending
+
+_PILE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +115,15 @@ class Values(Mapping[str, float]):
 class Window:
     """Holds what is logged and scored between two boundaries, until `close` sends it to the journal."""
 
-    def __init__(self, journal: Journal | NoJournal, folder: Path | None, logged_before: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        journal: Journal | NoJournal,
+        folder: Path | None,
+        logged_before: Iterable[str] = (),
+        on_pile: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        self._on_pile = on_pile
+        """Told of a name under which so many plain values are averaged that they may be meant as a curve."""
         self._journal, self.folder = journal, folder
         """Where media go. None on the ranks that keep no journal."""
         self.logged_before = set(logged_before)
@@ -143,7 +153,11 @@ class Window:
                     self._add_media(name, Text(value) if isinstance(value, str) else value)
                     continue
                 value = _term(value, name)
-            values[name] = _combined(values[name], value, name) if name in values else value
+            if name in values:
+                is_plain, value = not isinstance(value, _Several), _combined(values[name], value, name)
+                if is_plain and len(value.terms) == _PILE:
+                    self._on_pile(name)
+            values[name] = value
 
     def _add_media(self, name: str, value: Loggable) -> None:
         if self.folder is None:

@@ -1,15 +1,16 @@
 """A snapshot of the user's own source files."""
 
-import functools
 import itertools
+import linecache
 import os
-import site
+import re
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 import xxhash
+
+from pillion import own_code
 
 MAX_FILE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 16 << 20
@@ -71,11 +72,12 @@ def own_modules() -> dict[str, str]:
     return found
 
 
+def may_loop() -> bool:
+    """False only if the user's code can be read, and none of it names a pillion loop."""
+    running = (frame.f_code.co_filename for _, frame in own_code.callers())
+    texts = ["".join(linecache.getlines(file)) for file in {*own_modules().values(), *filter(_is_own, running)}]
+    return not any(texts) or any(re.search(r"\.(steps|epochs|batches)\(", text) for text in texts)
+
+
 def _is_own(file: str) -> bool:
-    return file.endswith(".py") and not file.startswith(_installed()) and "-packages/" not in file
-
-
-@functools.cache
-def _installed() -> tuple[str, ...]:
-    places = [sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), *site.getsitepackages()]
-    return tuple(os.path.join(place, "") for place in (*places, str(Path(__file__).parents[2])))
+    return file.endswith(".py") and own_code.is_own(file)
