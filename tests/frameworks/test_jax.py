@@ -13,6 +13,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from flax.training.train_state import TrainState
+from jax.example_libraries import optimizers
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -82,6 +83,19 @@ def test_optax_states_with_donation_and_no_second_compilation(name, path):
     compiled = step._cache_size()
     assert_resumes(functools.partial(with_optax, OPTIMIZERS[name], step), path)
     assert step._cache_size() == compiled
+
+
+def with_example_optimizer(run, steps):
+    """Its state is a named tuple that holds tree definitions."""
+    init, update, params_of = optimizers.adam(0.1)
+    s = run.track(state=init(initial()))
+    for step in run.steps(steps):
+        s.state = update(step, jax.grad(loss_of)(params_of(s.state), jax.random.key(step)), s.state)
+    return s.state
+
+
+def test_the_optimizers_that_come_with_jax(path):
+    assert_resumes(with_example_optimizer, path)
 
 
 def killed_with_optax(run, here):
