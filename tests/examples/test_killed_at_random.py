@@ -113,3 +113,14 @@ def test_the_gan(tmp_path):
     flags = ["--epochs", 4, "--batch-size", 256, "--width", 16]
     run = assert_survives("gan.py", flags, gan_state, tmp_path, steps=28, kills=4, imports=["sklearn.datasets"])
     assert run.metric("distance").steps.tolist() == [7, 14, 21, 28]
+
+
+def ppo_state(script):
+    return script["agent"], script["optimizer"], script["s"].observation, script["s"].lengths
+
+
+def test_ppo(tmp_path):
+    flags = ["--steps", 20, "--envs", 4, "--rollout", 64]
+    run = assert_survives("ppo.py", flags, ppo_state, tmp_path, steps=20, kills=4, imports=["gymnasium"])
+    lengths = run.metric("episode_length").values
+    assert lengths[-1] > 2 * lengths[0]
