@@ -111,14 +111,12 @@ def stream():
 
 def per_item(items, body_draws):
     """From the first item to the last, which leaves out opening the run and its last save."""
-    for number, _ in enumerate(items):
+    times = []
+    for _ in items:
         if body_draws:
             random.random()
-        if number == 0:
-            began = time.perf_counter()
-        elif number == ITEMS:
-            seconds = time.perf_counter() - began
-    return seconds / ITEMS
+        times.append(time.perf_counter())
+    return (times[-1] - times[0]) / ITEMS
 
 
 def per_item_in_a_run(body_draws):

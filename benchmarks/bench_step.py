@@ -1,8 +1,9 @@
-"""An empty step beside Ignite and Lightning, and what keeping the data's position adds to it.
+"""An empty step beside Ignite and Lightning, and what the data's position and a look at the script add to it.
 
 Each figure runs from a loop's first step to its last, which leaves out starting and the final save.
 """
 
+import copy
 import functools
 import logging
 import time
@@ -92,8 +93,32 @@ def loader_step(steps=STEPS // 10):
     record("A step over a `DataLoader` of integers", in_turns(contenders, ROUNDS, warm_up=1), limit="the loader alone")
 
 
+def with_looks(plugins, model, reference, history):
+    """The first steps, each of which is followed by a look. The frozen `reference` is not tracked, so it is sampled."""
+    optimizer, times = torch.optim.Adam(model.parameters()), []
+    with scratch() as folder, silenced(), pillion.Run(folder / "run", plugins=plugins, defaults=False) as run:
+        run.track(model=model, optimizer=optimizer)
+        for _ in run.steps(5):
+            history.append((len(history), reference.training))
+            times.append(time.perf_counter())
+    return (times[-1] - times[0]) / 4
+
+
+def look():
+    layer = torch.nn.TransformerEncoderLayer(sized(512, 16), 8, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, sized(32, 2))
+    held = model, copy.deepcopy(model), [(number, True) for number in range(sized(1_000_000, 100))]
+    contenders = {
+        "pillion": lambda: with_looks([pillion.ForgottenState()], *held),
+        "without `ForgottenState`": lambda: with_looks([], *held),
+    }
+    work = "A step with a look at a script that holds a million tuples and two models of 100M parameters"
+    record(work, in_turns(contenders, sized(5, 1)), Target(0.02), limit="without `ForgottenState`")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     empty_step()
     loader_step()
+    look()
