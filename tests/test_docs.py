@@ -1,5 +1,7 @@
 """The examples in the docs run: a page's Python blocks in order, in one namespace, in an empty folder; the commands."""
 
+import contextlib
+import functools
 import os
 import re
 import shlex
@@ -25,19 +27,48 @@ def blocks_of(page):
 
 
 def run_page(page, folder):
+    """A block that pauses runs again."""
     os.chdir(folder)
     warnings.simplefilter("error", pillion.PillionWarning)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     for number, block in enumerate(blocks_of(page), 1):
         source = Path(folder, f"block_{number}.py")
         source.write_text(block)
-        exec(compile(block, source, "exec"), vars(module))
+        sys.argv = [str(source)]
+        while True:
+            with contextlib.suppress(pillion.Paused):
+                exec(compile(block, source, "exec"), vars(module))
+                break
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     outcome = in_child(run_page, page, tmp_path)
     assert outcome.code == 0, outcome.output
+
+
+class PauseOften(pillion.Plugin):
+    def on_step_start(self, run):
+        if run.step % 11 == 10:
+            run.pause()
+
+
+def run_page_with_pauses(page, folder):
+    pillion.Run.__init__ = functools.partialmethod(pillion.Run.__init__, plugins=[PauseOften()])
+    run_page(page, folder)
+
+
+def test_the_recipes_resume_exactly(tmp_path):
+    for name, runner in (("whole", run_page), ("paused", run_page_with_pauses)):
+        (tmp_path / name).mkdir()
+        outcome = in_child(runner, ROOT / "docs/porting.md", tmp_path / name)
+        assert outcome.code == 0 and "not tracked" not in outcome.output, outcome.output
+    runs = [each.parent.relative_to(tmp_path / "whole") for each in (tmp_path / "whole").rglob("run.json")]
+    assert len(runs) == 8
+    for each in runs:
+        assert (tmp_path / "paused" / each / "attempts/0002").exists()
+        result = call("diff", tmp_path / "whole" / each, tmp_path / "paused" / each)
+        assert result.code == 0, (each, result)
 
 
 def run_the_first_example(folder, epochs):

@@ -11,11 +11,11 @@ BEGIN, END = "<!-- make docs writes from here -->", "<!-- to here -->"
 WIDTH = 80
 
 SECTIONS = {
-    "The run": "Run attrs trainable",
+    "The run": "Run attrs trainable resumable",
     "Logged values": "Sum Mean Text Histogram Image Video File",
-    "Plugins": """Checkpoint KeepBest Mirror FiniteCheck SkipSpikes jax.guard Rollback EarlyStopping StopIf TimeLimit
-        Evaluate Average EMA Progress Throughput SystemStats Norms Histograms MetricsTable Watchdog Capture
-        TensorBoard Wandb MLflow load_plugins""",
+    "Plugins": """Checkpoint KeepBest Mirror FiniteCheck ForgottenState SkipSpikes jax.guard Rollback EarlyStopping
+        StopIf TimeLimit Evaluate Average EMA Progress Throughput SystemStats Norms Histograms MetricsTable Watchdog
+        Capture TensorBoard Wandb MLflow load_plugins""",
     "Writing a plugin": "plugin Plugin Sink RunView Check Numbers SaveClock Schedule Retention",
     "Reading runs": "open History Series CheckpointInfo table",
     "Capturing": "capture scope capturing open_captures Captures Values",
