@@ -334,6 +334,14 @@ def test_a_new_rate_inside_a_tracked_dict_is_not_overwritten_silently(path):
         script(0.1)
 
 
+def test_a_finish_just_before_a_break_does_not_end_the_next_loop(path):
+    with pillion.Run(path) as run:
+        for _ in run.steps(5):
+            run.finish()
+            break
+        assert list(run.steps(4 + 5)) == list(range(1, 9))
+
+
 def test_a_score_under_once_after_a_break_survives_a_rerun(path):
     for _ in range(2):
         with pillion.Run(path) as run:

@@ -46,7 +46,7 @@ PAUSED_WITHOUT_SIGNAL = 75
 class Attempt:
     """Opens the folder together with the other ranks, builds each part of the run once, and closes them at the end.
 
-    It is made whole or not at all: whatever refuses a start leaves the folder as it was.
+    It is made whole or not at all: a refused start leaves no attempt behind. What was moved aside stays there.
     """
 
     def __init__(self, options: Options, group: Group, tracked: Tracked) -> None:
@@ -169,7 +169,7 @@ class Attempt:
             hooks.expect_worker_deaths()
 
     def _on_pile(self, name: str) -> None:
-        """An evaluation ahead of the first loop may log like that. So where a loop may follow, the end decides."""
+        """Many values have been logged under one name. If a loop may yet follow, the warning waits for the end."""
         if not (self.loop.entered or self._piled):
             self._piled = name
             if not (console.notebook() or sources.may_loop()):

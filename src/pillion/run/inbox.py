@@ -68,11 +68,19 @@ class Inbox:
     def drop_save(self) -> None:
         self.requests.save = False
 
+    def drop_finish(self) -> None:
+        if self.requests.ending == "finish":
+            self.requests.ending = None
+
     def take(self) -> Requests:
         """Returns the requests and clears them. A pause stays asked for, since it ends the attempt."""
         requests = self.requests
         taken = replace(requests)
-        requests.save, requests.ending, requests.proposals = False, None, {}
+        requests.proposals = {}
+        if taken.save:  # only what was taken is cleared, since another thread may have asked meanwhile
+            requests.save = False
+        if taken.ending:
+            requests.ending = None
         return taken
 
     def take_together(self, meetings: Meetings, *, bad_save: bool, is_last: bool) -> Requests | None:

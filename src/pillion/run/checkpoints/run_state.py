@@ -28,16 +28,16 @@ _FORM: dict[Any, Any] = {
     "generators": {str: object},
     "once": [Either(str, SavedObject)],  # a name may be a member of a StrEnum
     **Tracked.FORM,
-    "openings": [bytes],
+    "openings": [bytes],  # with the next, `rewind_points`
     "opening_counts": [(int, int)],
-    "carried": DataState.FORM,
+    "carried": DataState.FORM,  # `data_state`
     "pass": Either(None, passes.Pass.FORM),
     "plugins": {str: object},
     str: object,
 }
 
 
-class EpochStart(NamedTuple):
+class RewindPoint(NamedTuple):
     """What an epoch's head began with, so that a resume can run it again to the same effect.
 
     One more is taken as each pass of the epoch begins and ends, for the data and for the code between two passes.
@@ -56,7 +56,7 @@ class RunState:
         self.cursor, self._tracked, self._hooks, self._notices = cursor, tracked, hooks, notices
         self.once = set(once)
         """The names for which `run.once` has been True."""
-        self.epoch_starts: list[EpochStart] = []
+        self.rewind_points: list[RewindPoint] = []
         """Under `run.epochs`: the start of the epoch, and then the start and the end of each of its passes."""
         self.data_state = DataState(notices.data_not_exact)
         self.data_pass: passes.Pass | None = None
@@ -70,7 +70,7 @@ class RunState:
             # After a crash, some arrays may have been donated to the step that failed.
             with contextlib.suppress(Untrackable) if kind == "crash" else contextlib.nullcontext():
                 parts |= tracked.encode([name])
-        starts = self.epoch_starts if self.cursor.in_epoch else []
+        starts = self.rewind_points if self.cursor.in_epoch else []
         data = self.data_pass if kind in ("resume", "best") and self.data_pass and self.data_pass.started else None
         own = {
             "cursor": self.cursor.to_dict(),
@@ -93,7 +93,7 @@ class RunState:
         self._hooks.load_state_dict(point.read("plugins", self._tracked, self._hooks.state_dict()))
         self.cursor.load(own["cursor"])
         starts = zip(own["openings"], own["opening_counts"], strict=True)
-        self.epoch_starts = [EpochStart(state, *counts) for state, counts in starts]
+        self.rewind_points = [RewindPoint(state, *counts) for state, counts in starts]
         self._scores = point.checkpoint.step, dict(point.checkpoint.metrics)
         if data_state:
             self.data_state.load_state_dict(own["carried"])
@@ -110,19 +110,19 @@ class RunState:
 
     def begin_phase(self, budget: Budget, last_checkpoint: str | None) -> None:
         self.cursor.begin_phase(budget, last_checkpoint)
-        self.epoch_starts = []
+        self.rewind_points = []
 
-    def note_epoch_start(self) -> None:
-        self.epoch_starts.append(EpochStart(self._tracked.epoch_start(), self.cursor.step, self.cursor.batch))
+    def note_rewind_point(self) -> None:
+        self.rewind_points.append(RewindPoint(self._tracked.epoch_start(), self.cursor.step, self.cursor.batch))
 
     def rewind(self, index: int) -> None:
-        """Puts the counters, the generators and the small values back to `epoch_starts[index]`."""
-        state, self.cursor.step, self.cursor.batch = self.epoch_starts[index]
+        """Puts the counters, the generators and the small values back to `rewind_points[index]`."""
+        state, self.cursor.step, self.cursor.batch = self.rewind_points[index]
         self._tracked.rewind(state)
 
     def end_epoch(self) -> None:
         self.cursor.end_epoch()
-        self.epoch_starts = []
+        self.rewind_points = []
 
     def open_pass(self, data: Any, *, resumed: bool) -> passes.Pass:
         place = len(self.cursor.phases), self.cursor.passes

@@ -153,8 +153,9 @@ class Saver:
             kind, outcome = self._undelivered.popleft()
             if isinstance(outcome, Exception):
                 if not self._backoff or kind != "resume":
+                    lost = " This best checkpoint is lost." * (kind == "best")
                     self.notices.warn(
-                        f"{_explain(outcome)} The earlier checkpoints are intact, and saving is tried again."
+                        f"{_explain(outcome)}{lost} The earlier checkpoints are intact, and saving is tried again."
                     )
                 self._backoff = min(2 * self._backoff, _LONGEST_RETRY) or _FIRST_RETRY
                 self.retry_at = time.monotonic() + self._backoff

@@ -1,4 +1,4 @@
-"""The state machine behind the script's loops. Whatever iterates, a generator or a trainer's callback, calls:
+"""The state machine behind the script's loops. Whatever iterates, as `iterators.py` does, calls:
 
     if loop.begin_loop(budget):
         while (item := loop.begin_step()) is not END:
@@ -168,7 +168,7 @@ class Loop:
                 self._stop_training()
             elif self.run_state.data_pass:
                 self._end_pass()
-                self.run_state.note_epoch_start()
+                self.run_state.note_rewind_point()
         if self.inbox.requests.pause and not (early or is_inner):
             self.leave_paused()
 
@@ -283,7 +283,8 @@ class Loop:
         self.saver.deliver()
         self.startup_checks.require_change()
         if self._cursor.ending == "stop" and self.view.is_main:
-            console.say(f"stopped early at step {self._cursor.step}: {self.inbox.requests.reason}")
+            reason = self.inbox.requests.reason or "as a plugin asked before the resume"
+            console.say(f"stopped early at step {self._cursor.step}: {reason}")
 
     def _stop_training(self) -> None:
         state = self.state
@@ -302,7 +303,7 @@ class Loop:
             self.resume.rewind_epoch()
         elif self._boundary():
             self._cursor.in_epoch = True
-            self.run_state.note_epoch_start()
+            self.run_state.note_rewind_point()
         else:
             return END
         return self._cursor.epoch
@@ -328,7 +329,7 @@ class Loop:
             if (item := self._fetch(batches.accumulate)) is not END:
                 return item
             if self._is_inner_loop():
-                if cursor.step == run_state.epoch_starts[-1].step:
+                if cursor.step == run_state.rewind_points[-1].step:
                     self.notices.warn_once(misuse.EMPTY_PASS)
                 return END
             misuse.require_items(cursor)
@@ -362,7 +363,7 @@ class Loop:
             self._start_training()
         else:
             self._cursor.in_pass = True
-            self.run_state.note_epoch_start()
+            self.run_state.note_rewind_point()
 
     def _end_pass(self) -> None:
         self.state.steps_in_pass = None
@@ -412,6 +413,7 @@ class Loop:
             raise left.error
         if left.save:
             self.ended_by_break = True
+            self.inbox.drop_finish()  # it was meant for the loop that has been left
             with self.signals.held():
                 self.saver.make_durable(left.save)
             self.saver.deliver()
