@@ -18,7 +18,8 @@ def test_names_signatures_options_and_flags_are_as_listed():
 
 
 def test_the_default_plugins_are_as_promised():
-    assert {each.name for each in DEFAULTS} == {"checkpoint", "finite_check", "progress", "system_stats", "throughput"}
+    promised = {"checkpoint", "finite_check", "forgotten_state", "progress", "system_stats", "throughput"}
+    assert {each.name for each in DEFAULTS} == promised
 
 
 def test_no_environment_variable_comes_or_goes_unnoticed():

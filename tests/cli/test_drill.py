@@ -279,7 +279,7 @@ def test_nothing_outside_the_scratch_folders_happens():
     assert_verdict(drill(shell, "--steps", 10), "exact: the first 10 steps", "epochs is not proved. Try --steps 301")
     assert (folder_state("real"), folder_state("mirror")) == before
     assert not noted("outside")
-    assert list(map(int, noted("steps"))) == [*range(10), *range(10), *range(1, 10), *range(7, 10)]
+    assert list(map(int, noted("steps"))) == [*range(10), *range(10), *range(3, 10), *range(7, 10)]
 
 
 def test_what_has_not_mattered_yet_is_noted_beside_an_exact_verdict():

@@ -49,7 +49,7 @@ def test_each_update_of_a_wrapper_counts_once_and_moves_the_average(kind, path):
     model, optimizer = regressor(lambda params, lr: WRAPPERS[kind](params))
     ema, expected = pillion.EMA(decay=0.5), model[0].weight.detach().clone()
     with pillion.Run(path, plugins=[ema]) as run:
-        run.track(model=model, optimizer=optimizer)
+        run.track(model=model, optimizer=optimizer, expected=expected)
         for index in run.steps(7):
             backward(model)
             if index != 2:

@@ -12,6 +12,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import pillion
+from pillion.errors import Untrackable
 from tests import harness
 from tests.data import kinds
 
@@ -154,7 +155,7 @@ def track(path, env):
 
 
 def test_state_that_cannot_be_read_is_refused_by_name(path):
-    with pytest.raises(pillion.Untrackable, match=r"env has count at envs\.0\.counter, which .* state_dict"):
+    with pytest.raises(Untrackable, match=r"env has count at envs\.0\.counter, which .* state_dict"):
         track(path, vector(Opaque))
 
 
@@ -166,12 +167,12 @@ def test_a_world_inside_a_simulator_is_refused(path, monkeypatch):
             return simulator.stepSimulation()  # noqa: F821
 
     monkeypatch.setattr(sys.modules[__name__], "simulator", types.ModuleType("pybullet"), raising=False)
-    with pytest.raises(pillion.Untrackable, match="Robot at env, which keeps its state inside pybullet"):
+    with pytest.raises(Untrackable, match="Robot at env, which keeps its state inside pybullet"):
         track(path, wrappers.TimeLimit(Robot(), 5))
 
 
 def track_in_other_processes(path):
-    with pytest.raises(pillion.Untrackable, match="other processes. Use SyncVectorEnv"):
+    with pytest.raises(Untrackable, match="other processes. Use SyncVectorEnv"):
         track(path, wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", 1, vectorization_mode="async")))
 
 
@@ -182,7 +183,7 @@ def test_environments_in_other_processes_are_refused(path):
 
 def test_an_object_that_a_resume_could_not_build_is_reported_in_the_first_attempt(path):
     env = Maze()
-    with pytest.raises(pillion.Untrackable, match="has a Walker at rival"), pillion.Run(path, defaults=False) as run:
+    with pytest.raises(Untrackable, match="has a Walker at rival"), pillion.Run(path, defaults=False) as run:
         run.track(env=env)
         for _ in run.steps(3):
             env.rival = Walker()

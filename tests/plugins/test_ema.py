@@ -51,7 +51,7 @@ def test_it_follows_the_optimizers_of_its_own_model_through_each_of_their_steps(
     first, second = (torch.optim.SGD(model[layer].parameters(), lr=0.1) for layer in (0, 2))
     peer = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
     peer.update_parameters(model)
-    with pillion.Run(path, plugins=[ema := EMA(decay=0.5)]) as run:
+    with pillion.Run(path, plugins=[ema := EMA(decay=0.5), pillion.ForgottenState(ignore="peer")]) as run:
         run.track(model=model, critic=critic, first=first, second=second, other=other)
         for step in run.steps(4):
             backward(critic)

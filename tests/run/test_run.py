@@ -235,7 +235,10 @@ def test_a_part_that_is_no_longer_tracked_is_reported(path):
 
 def test_steps_that_change_no_tracked_array_are_reported(path):
     weights = np.zeros(3)
-    with pytest.warns(pillion.PillionWarning, match="no tracked array has changed"), pillion.Run(path) as run:
+    with (
+        pytest.warns(pillion.PillionWarning, match="no tracked array has changed"),
+        pillion.Run(path, defaults=False) as run,
+    ):
         run.track(weights=weights)
         for _ in run.steps(3):
             weights = weights + 1

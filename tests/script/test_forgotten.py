@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from flax import nnx
+from omegaconf import OmegaConf
 from torch import nn
 from torch.nn.utils import prune
 from torch.optim.lr_scheduler import StepLR
@@ -288,6 +290,40 @@ def running_averages_that_are_updated_in_place(run):
     return averages
 
 
+@forgets("shadow (OrderedDict)")
+def running_averages_that_are_updated_by_key(run):
+    model, optimizer, loader = learner()
+    shadow = copy.deepcopy(model.state_dict())
+    run.track(model=model, optimizer=optimizer)
+    for x in run.batches(loader, epochs=3):
+        update(optimizer, model(x))
+        for name, weight in model.state_dict().items():
+            shadow[name].mul_(0.9).add_(weight, alpha=0.1)
+    return shadow
+
+
+@forgets("sampler.weights (Tensor)")
+def weights_that_a_tail_leaves_for_the_sampler(run):
+    model, optimizer, _ = learner()
+    rows, sampler = torch.randn(80, 4), torch.utils.data.WeightedRandomSampler(torch.ones(80), 80)
+    loader = torch.utils.data.DataLoader(rows, 8, sampler=sampler)
+    run.track(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        for x in run.batches(loader):
+            update(optimizer, model(x))
+        sampler.weights = model(rows).detach().square().flatten().double()
+    return model
+
+
+@forgets("rngs (Rngs)")
+def the_generators_of_nnx(run):
+    rngs = nnx.Rngs(0)
+    s = run.track(weights=jnp.ones(4))
+    for _ in run.steps(30):
+        s.weights += jax.random.normal(rngs.noise(), (4,))
+    return s.weights
+
+
 @forgets("mean (MeanMetric)")
 def a_metric(run):
     model, optimizer, loader = learner()
@@ -317,6 +353,68 @@ def test_forgotten_state_is_named_by_the_first_attempt_and_by_the_resume(script,
     (told,), (lost,) = first.warnings, resumed.warnings
     assert told.startswith(FORGETFUL[script])
     assert lost.startswith(f"The resume is not exact: {FORGETFUL[script]}")
+
+
+class Ramp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self._calls = 0
+
+    def forward(self, x):
+        self._calls += 1
+        return x * self._calls
+
+
+def plain_values_that_steer_training(run):
+    s = run.track(weight=1.0)
+    norms, printed, time_step, phase, label = [], [], 0, "warm-up", ""
+    ramp, huber, config = Ramp(), nn.HuberLoss(), OmegaConf.create({"noise": 1.0})
+    for step in run.steps(20):
+        norms.append(s.weight)
+        printed.append(s.weight)
+        time_step += 2
+        s.weight += ramp(max(norms)) / time_step / 100 + config.noise + huber.delta + (phase == "main")
+        huber.delta *= 0.5
+        config.noise *= 0.5
+        if step == 5:
+            phase = label = "main"
+        print(label, np.mean(printed))
+
+
+def test_plain_values_are_named_if_the_loop_acts_on_them(path, capsys):
+    assert start(plain_values_that_steer_training, path).warnings == []
+    named = re.findall(r"starts them again: (.*?)\. If", capsys.readouterr().err)
+    expected = {"norms", "time_step", "phase", "ramp._calls", "huber.delta", "config.noise"}
+    assert set(", ".join(named).split(", ")) == expected
+
+
+def test_a_list_that_an_epoch_collects_for_its_tail_is_named(path, capsys):
+    def script(run):
+        s = run.track(rate=1.0)
+        for _ in run.epochs(2):
+            memory = []
+            for x in run.batches(range(9)):
+                rewards = []
+                rewards.append(x)
+                memory.append(sum(rewards) * s.rate)
+            s.rate = max(memory)
+
+    assert start(script, path).warnings == []
+    assert re.findall(r"starts them again: (.*?)\. If", capsys.readouterr().err) == ["memory"]
+
+
+def test_a_module_that_the_loop_builds_is_to_be_built_before_it(path):
+    def script(run):
+        model, optimizer, loader = learner()
+        teacher = None
+        run.track(model=model, optimizer=optimizer)
+        for _ in run.epochs(3):
+            for x in run.batches(loader):
+                update(optimizer, model(x) - (teacher(x).detach() if teacher else 0))
+            teacher = copy.deepcopy(model)
+
+    (warning,) = start(script, path).warnings
+    assert warning.startswith("teacher (Sequential)") and "Build it once before the loop" in warning
 
 
 def test_the_warning_has_the_line_to_paste_and_points_at_the_loop(path):

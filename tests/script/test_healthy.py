@@ -2,6 +2,7 @@
 
 import copy
 import time
+import types
 import weakref
 
 import jax
@@ -117,6 +118,28 @@ def an_array_that_is_tracked_and_updated_in_place(run):
     for _ in run.steps(30):
         weights -= 0.1 * np.random.rand(4)
     return weights
+
+
+@healthy
+def a_lone_parameter_that_the_optimizer_saves(run):
+    model, _, loader = learner()
+    temperature = torch.zeros(2, requires_grad=True)
+    optimizer = torch.optim.Adam([*model.parameters(), temperature], 0.02)
+    run.track(model=model, optimizer=optimizer)
+    for x in run.batches(loader, epochs=3):
+        update(optimizer, model(x) * temperature.exp())
+        optimizer.param_groups[0]["lr"] *= 0.9
+    return model, temperature
+
+
+@healthy
+def settings_that_attrs_takes_once_they_change(run):
+    agent = types.SimpleNamespace(config=types.SimpleNamespace(epsilon=1.0), weights=np.ones(4))
+    run.track(agent=pillion.attrs(agent))
+    for _ in run.steps(30):
+        agent.config.epsilon *= 0.9
+        agent.weights += agent.config.epsilon
+    return agent.weights
 
 
 class Trainer:

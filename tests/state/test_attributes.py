@@ -57,7 +57,8 @@ def test_it_says_once_what_it_leaves_out(path):
 def test_the_scripts_settings_stay_its_own_and_another_edit_is_reported(path):
     with pillion.Run(path, defaults=False) as run:
         train(run, steps=2)
-    with pytest.warns(pillion.PillionWarning, match="epsilon"), pillion.Run(path, defaults=False) as run:
+    edited = pillion.Run(path, defaults=False, config={"epsilon": 0.5}, allow_change=["epsilon"])
+    with pytest.warns(pillion.PillionWarning, match="epsilon"), edited as run:
         _, losses, steps = train(run, steps=4, epsilon=0.5)
     assert len(losses) == steps == 4
 

@@ -1,6 +1,6 @@
 """One pass over the data. Picks the cheapest exact way to come back to a position in it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, ClassVar, Protocol
 
@@ -94,8 +94,8 @@ class Pass:
         return self._items is not None
 
     @property
-    def reached(self) -> Iterable[Any]:
-        """The objects that the data can get at."""
+    def reached(self) -> Collection[Any]:
+        """The data, and the objects that it can get at."""
         return self._survey.reached.values()
 
     def items(self) -> Iterator[Any]:

@@ -69,6 +69,7 @@ class _Contents:
         self.layout[path] = _described(holder)
         for key, value in _members(holder, path):
             inner = f"{path}.{key}" if path else str(key)
+            value = str(value) if isinstance(value, np.str_) else value
             if _holds_no_state(value) or is_unchanged_config(key, value, self._configs, inner):
                 continue
             if _is_constant(holder, key, value):

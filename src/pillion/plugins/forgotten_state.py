@@ -80,5 +80,5 @@ class ForgottenState(Plugin):
         if is_due and run.is_main:
             loaded, self._loaded = self._loaded, {}
             is_same_place = loaded.get("where") == (run.phase, self._ranks)
-            self._lookout.look(waits=done <= _FIRST_LOOKS, saved=loaded["marks"] if is_same_place else None)
+            self._lookout.look(waits=done <= 1, saved=loaded["marks"] if is_same_place else None)
             self._idle_until = began + (time.monotonic() - began) / _SHARE

@@ -102,7 +102,7 @@ class DrillProbe(Probe):
         data = self.inside.run_state.data_pass
         self._looks.meet(data.reached if data else ())
         return {
-            label: (each.mark.digest, advice.named(each) if each.is_state else each.variable.name, each.rank)
+            label: (each.mark.digest, advice.named(each) if each.role == "stateful" else each.variable.name, each.rank)
             for label, each in self._looks.take(waits=True, with_scratch=True)[1].items()
         }
 

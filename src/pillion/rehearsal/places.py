@@ -19,7 +19,7 @@ class Place(NamedTuple):
     """Not a boundary, but the end of the run."""
 
 
-def resume_points(places: Sequence[Place], learned_at: int | None) -> list[Place]:
+def resume_points(places: Sequence[Place], learned_at: int | None = None) -> list[Place]:
     """As few as show the usual faults, since each costs a start of the script. Empty if there is no step to repeat.
 
     One comes early, which leaves time for a fault to show. One is in the second epoch, after the code between epochs

@@ -31,7 +31,8 @@ def about_numbers(names: Sequence[str], *, is_lost: bool) -> str:
     what = "the resume did not bring back" if is_lost else "not tracked, so a resume starts them again:"
     example = _keyword(names[0])
     return (
-        f"{what} {listing(names)}. If training depends on one, write s = run.track({example}=...) and use s.{example}"
+        f"{what} {listing(names)}. If training depends on one, write s = run.track({example}=...) before the "
+        f"outermost loop, and use s.{example}"
     )
 
 
@@ -94,6 +95,8 @@ def _remedy(seen: Seen, tracked: Collection[str]) -> str:
         )
     if seen.role == "stateful" and word in tracked:
         return "Change it in place, or call run.track again before the next loop."
+    if kind in ("module", "optimizer") and seen.is_assigned:
+        return f"Build it once before the loop, add run.track({word}={name}), and fill it by load_state_dict."
     if kind == "buffer" and not objects.has(value, "load_state_dict"):
         return f"Before the loop, add: run.track({word}=pillion.attrs({name}))"
     if seen.role == "stateful" or (seen.role == "grown" and (registry.of_array(value) or not holder)):

@@ -17,6 +17,11 @@ How = Literal["read", "call", "assign", "update", "overwrite", "add item"]
 
 Point = tuple[int, int]
 
+UPDATING = {"add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "index_add_", "scatter_add_"}
+
+_OUTPUT = re.compile(
+    r"\w*(print|log(?!_prob))\w*|info|debug|write|format|display|score|set_(description|postfix)\w*|add_[a-z]+"
+)
 _SILENT = {"COPY", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME", "TO_BOOL"}
 _VARIABLE = re.compile(r"(LOAD|STORE)_(FAST|NAME|GLOBAL|DEREF)(?!_AND_CLEAR)")
 _ALIKE = {
@@ -138,6 +143,24 @@ def accesses(code: types.CodeType) -> list[Access]:
     return [each for each in outline(code) if isinstance(each, Access)]
 
 
+@functools.lru_cache(1024)
+def idle_reads(code: types.CodeType) -> frozenset[Access]:
+    """Those whose value goes nowhere but into what is printed or logged, or back into the same variable by `+=`."""
+    listed = accesses(code)
+    outputs = [each for each in listed if each.how == "call" and is_output(each)]
+    assigned = {(each.path, each.start) for each in listed if each.how == "assign"}
+    return frozenset(
+        each
+        for each in listed
+        if each.how == "update" or (each.path, each.start) in assigned or any(is_within(each, call) for call in outputs)
+    )
+
+
+def is_output(call: Access) -> bool:
+    is_maths = call.path[0] in ("math", "np", "numpy", "torch", "jnp", "F")
+    return bool(_OUTPUT.fullmatch(str(call.path[-1]))) and not is_maths
+
+
 def is_within(inner: Access | Instruction, outer: Access | Instruction) -> bool:
     """In the source."""
     return bool(inner.start and outer.start and outer.start <= inner.start and inner.end <= outer.end)
@@ -165,6 +188,10 @@ def _accesses(listed: list[Instruction]) -> Iterator[Access]:
             is_slice = listed[user].name == "STORE_SLICE" or listed[user - 1].name in ("BUILD_SLICE", "LOAD_CONST")
             how = "call" if listed[user].name == "CALL" else "overwrite" if is_slice else "add item"
             keywords = _keywords(listed[user - 1])
+        elif calls := [each for each in later if listed[each].name == "CALL"]:  # a[key].method(...)
+            named = (each.value for each in listed[last : calls[0]] if each.name == "LOAD_ATTR")
+            if method := next((each for each in named if each in UPDATING or each == "copy_"), None):
+                how, user = "add item" if method == "copy_" else "update", calls[0]
         elif keywords[-1:] == ("out",):
             how = "overwrite"
         yield Access(listed[user].offset, how, kind, tuple(path), first.start, listed[user].end, keywords)

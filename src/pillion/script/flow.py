@@ -5,7 +5,7 @@ import functools
 import heapq
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from pillion.frameworks import registry
@@ -19,7 +19,6 @@ _OVERWRITING = {
     *("zero_", "fill_", "copy_", "normal_", "uniform_", "random_", "bernoulli_", "fill", "clear"),
     *("reset", "seed", "manual_seed", "set_state", "setstate", "load_state_dict"),
 }
-_UPDATING = {"add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "index_add_", "scatter_add_"}
 _ADDING = {"append", "appendleft", "extend", "insert", "add"}
 _NOT_VALUES = {"shape", "size", "dtype", "device", "ndim", "dim", "numel", "grad", "requires_grad"}
 
@@ -43,8 +42,9 @@ class Flow:
     Names are looked up in the objects as they are now. What cannot be found that way is in none of the sets.
     """
 
-    def __init__(self, script: Script) -> None:
-        self._script = script
+    def __init__(self, script: Script, in_data: Container[int]) -> None:
+        """`in_data` has the ids of the objects that the data reaches."""
+        self._script, self._in_data = script, in_data
         self.read_first: set[Key] = set()
         self.written: set[Key] = set()
         self.carried: set[Key] = set()
@@ -53,12 +53,18 @@ class Flow:
         """Assigned in each round of an outer loop, ahead of the inner one."""
         self.grown: set[Key] = set()
         """Written in part: by `append`, or at one index in each round."""
+        self.collected: set[Key] = set()
+        """Grown by a loop that does not make it anew in each round."""
+        self.used: set[Key] = set()
+        """Read for more than to be printed, logged or counted up."""
+        self.updated: dict[Key, tuple[tuple[Any, ...], list[Any]]] = {}
+        """Attributes that a loop changes by `*=`, or sets for the data: the path to each, and the values along it."""
         self._through_aliases: dict[str, set[str]] = collections.defaultdict(set)
         self._live = {frame.code: frame for frame in script.frames}
         self._calls: list[types.CodeType] = []
         for frame, loop in script.loops:
             scope, is_outermost = _scope_of(frame), (frame.code, loop) == script.outermost
-            read, written, always = self._survey(scope, loop, frozenset())
+            read, written, always = self._survey(scope, loop, _target(scope, frame, loop))
             if is_outermost:
                 read |= self._survey(scope, Loop(loop.last + 1, len(frame.code.co_code)), always)[0] & written
             if frame is not script.loops[0][0]:  # each call has its own variables
@@ -81,7 +87,7 @@ class Flow:
         """What that code reads first, what it may write, and what it always does."""
         self._read: set[Key] = set()
         self._written: set[Key] = set()
-        self._calls_left = _MOST_CALLS
+        self._calls_left, self._is_past_head = _MOST_CALLS, False
         always = self._follow(scope, span, assigned, is_looping=False)
         return self._read, self._written, always
 
@@ -136,16 +142,30 @@ class Flow:
         *holders, key = keys
         if key is None or keys[0] in assigned:
             self._through_aliases[how].add(access.path[0])
+        self._is_past_head |= access.path[-1] == "batches"
+        if how == "assign" and self._is_past_head and not rest and key not in assigned and self._steers_data(values):
+            how = "update"  # the next pass reads it, out of sight
         read = [*holders, key] if how in ("read", "call", "update") else holders
         self._read.update(each for each in read if each and each not in assigned)
+        if how in ("read", "call") and access not in bytecode.idle_reads(scope.code):
+            self.used.update(filter(None, keys))
+        if key and how == "update" and access.how != "call" and holders and holders[0] and not rest:
+            self.updated[key] = access.path, values
         if key and how == "add item":
             self.grown.add(key)
+            self.collected.update({key} - assigned)
         elif key and how not in ("read", "call"):
             self._written.add(key)
             assigned |= {key}
         if function:
             return self._call(self._scope_for(function, receiver, scope), assigned, is_looping=is_looping)
         return assigned
+
+    def _steers_data(self, values: list[Any]) -> bool:
+        """Such as a sampler's weights. Its counters and indices are saved with the data."""
+        *holders, value = values
+        is_float = type(value) is float or (registry.of_array(value) is not None and "float" in str(value.dtype))
+        return is_float and bool(holders) and id(holders[-1]) in self._in_data
 
     def _call(self, scope: _Scope, assigned: Assigned, *, is_looping: bool) -> Assigned:
         if scope.code in self._calls or len(self._calls) >= _DEPTH or not self._calls_left:
@@ -190,6 +210,20 @@ def _scope_of(frame: Frame) -> _Scope:
     return _Scope(code, frame.globals, frame.locals, keys)
 
 
+def _target(scope: _Scope, frame: Frame, loop: Loop) -> Assigned:
+    """The variable of `while item := ...`, which Python assigns at the end of a round."""
+    last = [each for each in bytecode.accesses(frame.code) if each.offset <= loop.last and each.how != "read"][-1:]
+    is_test = last and last[0].how == "assign" and last[0].start and last[0].start < _start_of(frame.code, loop)
+    return frozenset(filter(None, _resolve(scope, last[0])[0][-1:] if is_test else ()))
+
+
+def _start_of(code: types.CodeType, loop: Loop) -> bytecode.Point:
+    """In the source."""
+    return next(
+        (each.start for each in bytecode.instructions(code) if each.offset >= loop.first and each.start), (0, 0)
+    )
+
+
 def _only(mapping: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: mapping[name] for name in names if name in mapping}
 
@@ -221,4 +255,4 @@ def _effect(call: Access, receiver: Any, *, is_followed: bool) -> bytecode.How:
     kind = marks.kind_of(receiver)
     if method in _OVERWRITING and (kind or not is_followed):
         return "read" if kind == "environment" and method == "reset" and "seed" not in call.keywords else "overwrite"
-    return "update" if method in _UPDATING else "call"
+    return "update" if method in bytecode.UPDATING else "call"

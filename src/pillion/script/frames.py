@@ -56,6 +56,8 @@ class Script:
 
     def __init__(self, outermost: "tuple[types.CodeType, bytecode.Loop] | None" = None) -> None:
         stack = [frame for _, frame in own_code.callers()]
+        # What runs a module, as `runpy` does, is a launcher and no part of the script.
+        del stack[next((n + 1 for n, each in enumerate(stack) if each.f_code.co_name == "<module>"), len(stack)) :]
         packages = (_package(each.f_globals) for each in stack if not each.f_code.co_flags & inspect.CO_GENERATOR)
         self._package = next((each for each in packages if each not in sys.stdlib_module_names), None)
         self._classes: dict[type, bool] = {}

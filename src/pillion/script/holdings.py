@@ -46,15 +46,19 @@ class Holdings:
         if objects.is_a(value, objects.CONTAINERS):
             return [each for _, each in objects.items(value, _ITEMS)]
         if type(value) is Attributes:
-            all_but_left_out = objects.attributes(value.owner).keys() - value.reported
+            all_but_left_out = objects.attributes(value.owner).keys() - (value.reported - value.configs.keys())
             return self._share_of(value.owner, all_but_left_out if value.takes_all else value.names)
         if "handed_out" in stored and objects.package_of(type(value)) == "pillion":  # a resumable
             return [each for each in reached_from(value.data).values() if can_be_data(each)]
         if names := saved_names(value, self._script):
             self._whole.remove(id(value))
             return self._share_of(value, names)
-        if kind == "optimizer":  # its parameters are saved only with their module
-            return [each for name, each in stored.items() if name != "param_groups" and marks.kind_of(each) != "module"]
+        if kind == "optimizer":  # it saves the parameters that no tracked module has
+            groups = stored.pop("param_groups", ())
+            parameters = [each for group in groups for each in group["params"]]
+            return [*parameters, *groups, *(each for each in stored.values() if marks.kind_of(each) != "module")]
+        if "gradient_state" in stored and "_models" in stored:  # an Accelerator is saved without what it has prepared
+            return [stored.get("scaler")]
         if kind == "stateful" and objects.has(value, "step"):  # a scheduler
             return [each for name, each in stored.items() if "optimizer" not in name]
         return list(stored.values())

@@ -1,6 +1,6 @@
 """Looks at the script: which of its variables a resume would have to bring back, and what they hold now."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container
 from typing import Any, Literal, NamedTuple
 
 from pillion.frameworks import registry
@@ -14,8 +14,8 @@ from pillion.script.variables import Variable
 from pillion.state.tracked import Tracked
 from pillion.store import files
 
-Role = Literal["stateful", "carried", "grown", "read", "scratch"]
-"""Made to hold state; read and then assigned; added to and read; only read, as far as the bytecode tells; the rest."""
+Role = Literal["stateful", "carried", "grown", "collected", "read", "scratch"]
+"""Made to hold state; read and then assigned; added to and read; added to for the tail; only read; the rest."""
 
 
 class Seen(NamedTuple):
@@ -28,6 +28,10 @@ class Seen(NamedTuple):
     is_tracked: bool
     """Whether it holds a tracked value just now. After a resume it may still hold the one that the script built."""
 
+    is_used: bool
+    """Whether the loop does more with it than print it, log it or count it up."""
+    is_assigned: bool
+
     @property
     def is_state(self) -> bool:
         """As opposed to a number, which is more often printed than trained on."""
@@ -36,7 +40,7 @@ class Seen(NamedTuple):
     @property
     def rank(self) -> int:
         """0 for what most likely matters to training, and 2 for scratch."""
-        return 0 if self.is_state else 2 if self.role in ("scratch", "grown") else 1
+        return 0 if self.is_state else 2 if self.role in ("scratch", "grown", "collected") else 1
 
 
 class Looks:
@@ -45,6 +49,8 @@ class Looks:
     def __init__(self, tracked: Tracked) -> None:
         self._tracked = tracked
         self._outermost: Any = None
+        self._data: list[int] = []
+        """The ids of the last pass's data, and then of what it reaches."""
         self._in_data: dict[int, Callable[[], Any]] = {}
 
     def enter_loop(self) -> Script:
@@ -53,9 +59,10 @@ class Looks:
         self._outermost = script.outermost
         return script
 
-    def meet(self, reached: Iterable[Any]) -> None:
+    def meet(self, reached: Collection[Any]) -> None:
         """What the data of a pass reaches is left to `run.batches`, in later passes over other data too."""
         self._in_data = {key: each for key, each in self._in_data.items() if each() is not None}
+        self._data = list(map(id, reached)) or self._data
         stateful = (each for each in reached if marks.kind_of(each) and can_be_data(each))
         self._in_data.update((id(each), reference_to(each)) for each in stateful)
 
@@ -64,12 +71,15 @@ class Looks:
         """By `Variable.label`. Without `waits`, no device is read."""
         script, tracked = Script(self._outermost), self._tracked.things
         in_data = {key for key, each in self._in_data.items() if each() is not None}
-        holdings, flow = Holdings(tracked.values(), script), Flow(script)
+        holdings, flow = Holdings(tracked.values(), script), Flow(script, self._data)
         marker, found = Marker(holdings.has, waits=waits), {}
-        for variable in variables.of_script(script, holdings):
+        listed = variables.of_script(script, holdings)
+        for variable in [*listed, *variables.updated_attributes(flow, holdings, listed)]:
             value, keys = variable.value, [each.key for each in variable.holders()]
             role = _role(variable, flow, holdings, in_data, script)
-            if role and any(map(flow.is_scratch, keys)):
+            if role == "carried" and id(value) in self._data[:1]:
+                continue
+            if role not in (None, "collected") and any(map(flow.is_scratch, keys)):
                 role = "scratch"
             if role is None or (role == "scratch" and (not with_scratch or holdings.has(value))):
                 continue
@@ -77,7 +87,8 @@ class Looks:
             if mark.has_arrays or role != "read" or with_scratch:
                 is_tracked = holdings.has(value) or tracked.get(variable.key[1], holdings) is value
                 flags = variable.key in flow.read_first, not flow.renewed.isdisjoint(keys), is_tracked
-                found[variable.label] = Seen(variable, role, mark, *flags)
+                uses = variable.key in flow.used, variable.key in flow.carried
+                found[variable.label] = Seen(variable, role, mark, *flags, *uses)
         return script, found
 
 
@@ -87,6 +98,8 @@ def _role(variable: Variable, flow: Flow, holdings: Holdings, in_data: Container
     if objects.is_a(value, objects.CODE) or holdings.has_part_of(value):
         return None
     if marks.kind_of(value):
+        if objects.has(value, "on_boundary") and objects.is_pillions(value):  # the run saves its plugins
+            return None
         return None if saved_names(value, script) or holdings.has(value) or id(value) in in_data else "stateful"
     if holder and key[1] in saved_names(holder.value, script) and id(holder.value) not in in_data:
         return "stateful"
@@ -96,7 +109,7 @@ def _role(variable: Variable, flow: Flow, holdings: Holdings, in_data: Container
     if not (is_array or is_container or type(value) in objects.SCALARS):
         return None
     if key not in flow.read_first:
-        return "scratch"
+        return "collected" if is_container and key in flow.collected and key in flow.used else "scratch"
     if key in flow.grown or (is_container and flow.updates_through_aliases):
         return "grown"
     return "stateful" if is_array and getattr(value, "requires_grad", False) else "read"  # a lone parameter

@@ -14,12 +14,12 @@ from pillion.script.frames import Script
 from pillion.script.look import Looks, Seen
 from pillion.state.tracked import Tracked
 
-Marks = dict[str, tuple[str, bool]]
-"""What a checkpoint keeps of a look. By label: a digest, and whether the loop had changed the variable."""
+Marks = dict[str, tuple[str, bool, bool]]
+"""What a checkpoint keeps of a look. By label: a digest, whether the loop had changed it, and if it is a number."""
 
 
 class Voice(Protocol):
-    not_brought_back: list[str]
+    not_brought_back: dict[str, bool]
 
     def warn_soon(self, message: str) -> None: ...
 
@@ -68,7 +68,9 @@ class Lookout:
         self._tell_of_changes(seen)
         self._tell_of_structures()
         kept = {label: each for label, each in seen.items() if self._must_come_back(label, each)}
-        return {label: (each.mark.digest, label in self._changed) for label, each in kept.items()}
+        return {
+            label: (each.mark.digest, label in self._changed, self._is_number(each)) for label, each in kept.items()
+        }
 
     def _follow(self, label: str, seen: Seen) -> None:
         value = seen.variable.value
@@ -85,8 +87,13 @@ class Lookout:
         return seen.is_state or (seen.role == "carried" and seen.variable.name in self._stale)
 
     def _is_number(self, seen: Seen) -> bool:
+        """Or another plain value. Text, and a list that grows, count only if the loop acts on them."""
         value = seen.variable.value
-        if seen.role != "carried" or is_measured(seen.variable.name) or type(value) in (str, bytes):
+        if seen.is_state or seen.role not in ("carried", "grown", "collected"):
+            return False
+        if seen.role != "carried" or type(value) in (str, bytes):
+            return seen.is_used
+        if is_measured(seen.variable.name) and not (seen.is_used and type(value) is int and abs(value) < 1e9):
             return False
         readings = ((began, clock()) for clock, began in self._started.items())
         return not (type(value) is float and any(began <= value <= now for began, now in readings))
@@ -115,7 +122,7 @@ class Lookout:
         lost = {label: each for label, each in seen.items() if label in saved and saved[label][0] != each.mark.digest}
         had_changed = {label for label in lost if saved[label][1]}
         self._changed |= had_changed
-        numbers = [label for label in had_changed if not self._is_state(lost[label]) and self._is_number(lost[label])]
+        numbers = [label for label in had_changed if saved[label][2] and not self._is_state(lost[label])]
         for each in self._untold([each for label, each in lost.items() if label not in numbers]):
             message = advice.about_loss(each, self._tracked.things, had_changed=each.variable.label in had_changed)
             self._voice.warn_soon(message)
@@ -136,7 +143,8 @@ class Lookout:
         for each in found:
             variable = advice.subject(each)
             if identity(each) not in named and self._told.isdisjoint(outer.name for outer in variable.holders()):
-                self._voice.not_brought_back += [variable.name] * self._resumed
+                if self._resumed:
+                    self._voice.not_brought_back[variable.name] = each.is_state or each.is_used
                 yield each
             named.add(identity(each))
             self._told.add(variable.name)
@@ -146,7 +154,8 @@ class Lookout:
         for name, only_shown in wrappers.around_loop(script):
             if not (globs.matches(name, self._ignore) or f"{name}()" in self._told):
                 self._told.add(f"{name}()")
-                self._voice.not_brought_back += [f"the count of {name}"] * is_inside
+                if is_inside:
+                    self._voice.not_brought_back[f"the count of {name}"] = not only_shown
                 (self._voice.say_once if only_shown else self._voice.warn_soon)(advice.about_wrapper(name))
 
     def _tell_of_structures(self) -> None:

@@ -43,8 +43,12 @@ def _kind_of_class(kind: type) -> Kind | None:
         return "buffer"
     if "__next__" in names and "write" not in names and not issubclass(kind, io.IOBase):
         return "iterator"
-    is_nnx_module = "flax" in packages and "eval" in names
-    return "stateful" if names >= {"state_dict", "load_state_dict"} or is_nnx_module else None
+    is_of_nnx = "flax" in packages and ("eval" in names or kind.__name__ in ("Rngs", "RngStream"))
+    return "stateful" if names >= {"state_dict", "load_state_dict"} or is_of_nnx or _is_accelerator(kind) else None
+
+
+def _is_accelerator(kind: type) -> bool:
+    return any((objects.package_of(each), each.__name__) == ("accelerate", "Accelerator") for each in kind.__mro__)
 
 
 def parts_of_module(module: Any) -> Iterable[tuple[str, Any]]:
@@ -103,6 +107,9 @@ class Marker:
         if kind == "generator":
             is_global = any(each.is_global_generator(value) for each in registry.active())
             return [] if is_global or not (slot := generators.slot_of(value)) else [fields.digest(slot.get())]
+        if _is_accelerator(type(value)):  # only its place in the accumulation window matters
+            settings = objects.attributes(stored["gradient_state"])["plugin_kwargs"]
+            return [stored["step"] % settings.get("num_steps", 1)]
         if kind == "buffer":  # one that is filled and emptied in each step leaves other values behind, and no state
             sized = [objects.length(each) for each in stored.values() if objects.is_a(each, objects.CONTAINERS)]
             return [*sized, *(each for each in stored.values() if type(each) in (int, bool))]

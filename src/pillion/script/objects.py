@@ -28,6 +28,11 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+def is_pillions(value: Any) -> bool:
+    """Of one of its classes, or of a subclass, such as a user's plugin."""
+    return any(package_of(each) == "pillion" for each in type(value).__mro__)
+
+
 @functools.lru_cache(1024)
 def members(kind: type) -> dict[str, Any]:
     """What a class defines or inherits."""

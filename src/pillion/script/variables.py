@@ -5,9 +5,11 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pillion.frameworks import registry
+from pillion.frameworks import fields, registry
+from pillion.frameworks.base import MISSING
 from pillion.frameworks.reach import names_in
 from pillion.script import marks, objects
+from pillion.script.flow import Flow
 from pillion.script.frames import Key, Script
 from pillion.script.holdings import Holdings
 
@@ -58,6 +60,25 @@ def of_script(script: Script, holdings: Holdings) -> list[Variable]:
     return found
 
 
+def updated_attributes(flow: Flow, holdings: Holdings, listed: list[Variable]) -> Iterator[Variable]:
+    """Those inside a library's objects, where `of_script` does not look, as in `loader.dataset.noise *= 0.5`."""
+    known, roots = {each.key for each in listed} | holdings.keys, {id(each.value): each for each in reversed(listed)}
+    for key, (path, values) in flow.updated.items():
+        *holders, value = values
+        is_saved = any(holdings.has(each) or objects.is_pillions(each) for each in holders)
+        if key not in known and not is_saved and (variable := roots.get(id(holders[0]))):
+            # Where the owner computes the attribute, as an OmegaConf does, the owner stands for it.
+            for name, each in zip(path[1:], [*holders[1:], holders[-1] if value is MISSING else value], strict=True):
+                is_item = objects.is_a(variable.value, objects.CONTAINERS)
+                variable = variable.member(f"[{name!r}]" if is_item else f".{name}", name, each)
+            yield variable
+
+
+def _is_of_every_module(owner: Any, name: str, value: Any) -> bool:
+    is_table = name.startswith("_") and objects.is_a(value, objects.CONTAINERS)
+    return is_table and marks.kind_of(owner) == "module"
+
+
 def _globals(variables: dict[str, Any], prefix: str, holder: Variable | None = None) -> list[Variable]:
     home, listed = str(variables.get("__name__")), list(variables.items())
     return [Variable(f"{prefix}{name}", (id(variables), name), each, home, holder) for name, each in listed]
@@ -81,14 +102,16 @@ def _inside(outer: Variable, script: Script, *, is_saved: bool) -> list[Variable
         return shared + [
             Variable(f"{home}.{each}", (id(module), each), module[each], home) for each in used if each in module
         ]
-    if objects.is_a(value, objects.CODE) or registry.of_array(value) or objects.package_of(kind) == "pillion":
+    if objects.is_a(value, objects.CODE) or registry.of_array(value) or objects.is_pillions(value):
         return []
     if objects.is_a(value, objects.CONTAINERS):
         items = objects.items(value, _ITEMS) if objects.length(value) <= _ITEMS else []
         return [outer.member(f"[{key!r}]", key, each) for key, each in items if type(key) in (str, int)]
     stored = list(objects.attributes(value).items())[:_ATTRIBUTES]
+    if fields.is_loader(value):  # its iterator is its own business
+        stored = [each for each in stored if not each[0].startswith("_")]
     if script.wrote_class(kind) or kind.__name__.endswith("Namespace"):
-        stored = [each for each in stored if not each[0].startswith("_") or marks.kind_of(value) != "module"]
+        stored = [each for each in stored if not _is_of_every_module(value, *each)]
     elif marks.kind_of(value):
         stored = []
     else:  # of a library's object, only what the script may have given it

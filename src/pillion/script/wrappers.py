@@ -12,7 +12,6 @@ LOOPS = ("steps", "epochs", "batches")
 
 _COUNTING = ("enumerate", "zip", "islice")
 _PASSING_ON = re.compile(r"iter|tqdm\w*|track|progress\w*|log_every")
-_OUTPUT = re.compile(r"\w*(print|log)\w*|info|debug|write|format|display|set_(description|postfix)\w*|add_[a-z]+")
 _TRAINING = re.compile(r"step|backward|zero_grad|\w*update\w*|finish")
 
 
@@ -71,15 +70,16 @@ def _count_of(frame: Frame) -> Iterator[Wrapper]:
     count, calls = accesses[0].path[0], [each for each in accesses if each.how == "call"]
 
     def is_only_shown(use: Access) -> bool:
-        if any(_OUTPUT.fullmatch(str(call.path[-1])) and is_within(use, call) for call in calls):
+        if any(bytecode.is_output(call) and is_within(use, call) for call in calls):
             return True
         later = (each for each in body if each.offset > use.offset)
         after = next((each for each in later if isinstance(each, Jump) or getattr(each, "how", "") == "assign"), None)
         if not (isinstance(after, Jump) and after.how == "maybe"):
             return False
         rest = [call for call in calls if call.offset > after.offset]
-        names = [str(call.path[-1]) for call in [call for call in rest if call.offset < after.target] or rest]
-        return any(map(_OUTPUT.fullmatch, names)) and not any(map(_TRAINING.fullmatch, names))
+        guarded = [call for call in rest if call.offset < after.target] or rest
+        trains = any(_TRAINING.fullmatch(str(call.path[-1])) for call in guarded)
+        return any(map(bytecode.is_output, guarded)) and not trains
 
     if uses := [each for each in accesses if each.path[0] == count and each.how != "assign"]:
         yield Wrapper("enumerate", all(map(is_only_shown, uses)))

@@ -22,6 +22,7 @@ from pillion.frameworks.stateful import StatefulAdapter
 _ADD_ONS = {
     "pillion.frameworks.selection": "pillion.state.attributes",
     "pillion.data.resumable": "pillion.data.resumable",
+    "accelerate.accelerator": "pillion.integrations.accelerate",
     "gymnasium": "pillion.integrations.gymnasium",
 }
 """Adapters that build on this package. Once the first module has been imported, the second one's `ADAPTER` counts."""

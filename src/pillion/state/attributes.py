@@ -66,7 +66,7 @@ def _select(selection: Attributes, context: Context) -> dict[str, Any]:
             if value is selection or (is_module and "_hook" in name):
                 continue
             if is_unchanged_config(name, value, selection.configs, name):
-                left_out[name] = "the script's settings"
+                left_out[name] = "the script's settings, until they change"
             elif selection.approved.get(name, MISSING) is value or _can_be_saved(selection, name, value, context):
                 chosen[name] = value
             else:

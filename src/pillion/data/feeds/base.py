@@ -10,7 +10,10 @@ from pillion.frameworks.generators import Slots
 
 def other_items(data: Any, what: str = "the data yields other items") -> str:
     """With the causes that can apply to such data."""
-    causes = "the data has changed; the code that builds it reads the weights; an index array is shuffled in place"
+    causes = (
+        "the data has changed; the code that builds it reads the weights; an index array is shuffled in place and not "
+        "tracked"
+    )
     if isinstance(data, Iterator):
         causes += (
             "; one iterator lives across epochs; an endless generator wraps a shuffling loader (pass the loader "

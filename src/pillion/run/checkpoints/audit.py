@@ -93,7 +93,8 @@ class Auditor:
         if not self._compared:
             return None
         steps, notices = len(self._compared), self._notices
-        if lost := notices.not_brought_back + ["the data's position"] * notices.data_differs:
+        lost = [name for name, matters in notices.not_brought_back.items() if matters]
+        if lost := lost + ["the data's position"] * notices.data_differs:
             same_metrics = f"{console.plural(steps, 'step')} gave the same metrics as before"
             console.say(f"{same_metrics}, which is no proof: the resume did not bring back {errors.listing(lost)}")
             return None
@@ -110,10 +111,10 @@ class Auditor:
             cause = f"the {' and the '.join(self._changed)} changed since the interruption"
         elif self._notices.data_differs:
             cause = "the data did not come back to its position"
-        elif self._notices.not_brought_back:
-            cause = f"the resume did not bring back {errors.listing(self._notices.not_brought_back)}"
-        elif abs(now - before) <= 1e-5 * abs(before):
+        elif abs(now - before) <= 1e-5 * abs(before) and not any(self._notices.not_brought_back.values()):
             cause = "a non-deterministic kernel or other hardware, since the difference is only rounding"
+        elif self._notices.not_brought_back:
+            cause = f"state that is not tracked ({errors.listing(self._notices.not_brought_back)})"
         elif self._from_the_start:
             cause = "an unseeded start, since there was no checkpoint yet"
         else:

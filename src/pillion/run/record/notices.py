@@ -18,8 +18,8 @@ class Notices:
         self._said: set[str] = set()
         self.data_differs = False
         """Whether the data is known not to have come back to its position."""
-        self.not_brought_back: list[str] = []
-        """Names of the script's state that this resume is known to have lost."""
+        self.not_brought_back: dict[str, bool] = {}
+        """The script's state that this resume is known to have lost, and whether training may depend on it."""
 
     def warn(self, message: str) -> None:
         self._writer.journal.append(Notice(step=self._cursor.step, message=message))
