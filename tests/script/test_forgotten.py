@@ -302,19 +302,6 @@ def running_averages_that_are_updated_by_key(run):
     return shadow
 
 
-@forgets("sampler.weights (Tensor)")
-def weights_that_a_tail_leaves_for_the_sampler(run):
-    model, optimizer, _ = learner()
-    rows, sampler = torch.randn(80, 4), torch.utils.data.WeightedRandomSampler(torch.ones(80), 80)
-    loader = torch.utils.data.DataLoader(rows, 8, sampler=sampler)
-    run.track(model=model, optimizer=optimizer)
-    for _ in run.epochs(3):
-        for x in run.batches(loader):
-            update(optimizer, model(x))
-        sampler.weights = model(rows).detach().square().flatten().double()
-    return model
-
-
 @forgets("rngs (Rngs)")
 def the_generators_of_nnx(run):
     rngs = nnx.Rngs(0)
@@ -353,6 +340,27 @@ def test_forgotten_state_is_named_by_the_first_attempt_and_by_the_resume(script,
     (told,), (lost,) = first.warnings, resumed.warnings
     assert told.startswith(FORGETFUL[script])
     assert lost.startswith(f"The resume is not exact: {FORGETFUL[script]}")
+
+
+def weights_that_a_tail_leaves_for_the_sampler(run):
+    model, optimizer, _ = learner()
+    rows, sampler = torch.randn(80, 4), torch.utils.data.WeightedRandomSampler(torch.ones(80), 80)
+    loader = torch.utils.data.DataLoader(rows, 8, sampler=sampler)
+    run.track(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        for x in run.batches(loader):
+            update(optimizer, model(x))
+        sampler.weights = model(rows).detach().square().flatten().double()
+    return model
+
+
+def test_weights_that_a_tail_leaves_for_the_sampler_are_named(tmp_path):
+    whole, first, resumed = three_starts(weights_that_a_tail_leaves_for_the_sampler, tmp_path)
+    assert resumed.state != whole.state
+    (told,), (order, lost) = first.warnings, resumed.warnings
+    assert told.startswith("sampler.weights (Tensor)")
+    assert "the sampler yields another order" in order
+    assert lost.startswith("The resume is not exact: sampler.weights (Tensor)")
 
 
 class Ramp(nn.Module):
