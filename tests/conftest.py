@@ -60,6 +60,14 @@ def long(request):
     return request.config.getoption("--long")
 
 
+@pytest.fixture(autouse=True)
+def _no_accumulation_window_is_left_open():
+    """All of a process's `Accelerator`s share one."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.GradientState._reset_state()
+
+
 @pytest.fixture
 def path(tmp_path):
     """Where a run can go."""

@@ -132,16 +132,32 @@ def test_an_array_that_was_assigned_is_not_written_into_the_one_before(path):
     assert data.tolist() == [0, 0]
 
 
-def test_views_of_parameters_and_pruned_weights_stay_what_they_are(path):
+def pruned_in_tails(run, here):
+    model, optimizer = toys.learner()
+    prune.identity(model[0], "weight")
+    run.track(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        for batch in run.batches(toys.noisy_loader()):
+            toys.update(run, model, optimizer, batch)
+            here(run.step)
+        prune.l1_unstructured(model[0], "weight", 0.3)
+    return model, model[0].weight.detach()
+
+
+def test_a_tail_prunes_by_the_weights_of_the_last_forward_pass(tmp_path):
+    assert_exact_after_pauses(pruned_in_tails, tmp_path, [3, 7, 11])
+
+
+def test_views_of_parameters_and_normed_weights_stay_what_they_are(path):
     def build():
-        model = prune.l1_unstructured(holding(), "weight", 0.5)
+        model = nn.utils.spectral_norm(holding())
         model.first = model.bias[:1]
         return model
 
     save(path, lambda s: s.model(torch.ones(2)), model=build())
     model = restore(path, model=build()).model
     assert model.first.data_ptr() == model.bias.data_ptr()
-    assert model.weight.grad_fn is not None
+    assert model.weight.data_ptr() == model.weight_orig.data_ptr()
 
 
 class Plotted(nn.Linear):

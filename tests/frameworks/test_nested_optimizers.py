@@ -63,7 +63,7 @@ def test_a_step_that_accelerate_holds_back_is_no_update(path):
     accelerator, ema = Accelerator(cpu=True, gradient_accumulation_steps=3), pillion.EMA()
     model, optimizer = accelerator.prepare(*regressor())
     with pillion.Run(path, plugins=[ema]) as run:
-        run.track(model=model, optimizer=optimizer)
+        run.track(model=model, optimizer=optimizer, accelerator=accelerator)
         for _ in run.steps(6):
             with accelerator.accumulate(model):
                 backward(model)

@@ -79,7 +79,7 @@ def _on_a_terminal(path, columns, environment):
         while text.encode() not in seen and select.select([screen], [], [], max(deadline - time.monotonic(), 0))[0]:
             seen += os.read(screen, 1 << 16)
 
-    with pillion.Run(path) as run:
+    with pillion.Run(path, plugins=[pillion.ForgottenState(ignore=["seen"])]) as run:
         for step in run.steps(4):
             run.log({HOSTILE * 2: 1}, loss=0.25)
             if step == 1:

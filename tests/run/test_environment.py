@@ -62,6 +62,26 @@ def test_the_record_of_a_real_script_in_a_git_checkout(tmp_path):
     assert "already finished, at step 2 (the code has changed since)" in run()
 
 
+GENERATES = """
+import importlib, os, pathlib, sys, tempfile, pillion
+with tempfile.TemporaryDirectory() as folder:
+    sys.path.append(folder)
+    for name in (f"__autograph_generated_file{os.getpid()}", "_remote_module_non_scriptable"):
+        pathlib.Path(folder, name + ".py").write_text(f"AT = {os.getpid()}")
+        importlib.invalidate_caches()
+        importlib.import_module(name)
+    with pillion.Run("run") as run:
+        list(run.steps(1))
+"""
+
+
+def test_modules_that_tensorflow_and_torch_generate_are_not_the_scripts_code(tmp_path):
+    (tmp_path / "train.py").write_text(GENERATES)
+    for _ in range(2):
+        said = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert "same code" in said.stderr
+
+
 @pytest.mark.parametrize("name", ["token", "--hub_token", "wandb.api_key", "dbPassword", "AWS_SECRET_ACCESS_KEY"])
 def test_names_of_secrets(name):
     assert masking.mask_arguments([f"{name}=x"]) == [f"{name}=***"]

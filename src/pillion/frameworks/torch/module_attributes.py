@@ -14,7 +14,7 @@ from pillion.frameworks.torch.attributes import Attributes
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) | internals.DERIVED_ATTRIBUTES
 _SOURCES = ("_orig", "_v")
-"""With a parameter `weight_orig` or `weight_v`, a hook of pruning or a norm computes `weight` for each call."""
+"""With a parameter `weight_orig` or `weight_v`, the hook of a norm computes `weight` for each call."""
 
 
 class _Known(NamedTuple):
@@ -89,6 +89,8 @@ def _values(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_recomputed(name: str, module: nn.Module, modules: Mapping[str, nn.Module]) -> bool:
+    if hasattr(module, f"{name}_mask"):  # so does pruning's, but the next round of pruning ranks the last call's
+        return False
     if any(isinstance(getattr(module, name + suffix, None), nn.Parameter) for suffix in _SOURCES):
         return True
     # An attention map that is kept for a plot looks like a hidden state, but the model never reads it.
