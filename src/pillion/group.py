@@ -20,8 +20,11 @@ class Group(Protocol):
     def broadcast(self, topic: str, value: T) -> T:
         """Rank 0's value."""
 
-    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
-        """Every rank's numbers, over the framework's fast path if it has one. For the training thread only."""
+    def exchange(self, numbers: Sequence[float], near: Any = None) -> list[Sequence[float]]:
+        """Every rank's numbers, over the framework's fast path if it has one. For the training thread only.
+
+        `near` is an array on the device that this rank trains on.
+        """
 
     def hurry(self) -> None:
         """The process is about to end: from now on, a rank that falls silent is soon given up on."""
@@ -40,7 +43,7 @@ class Solo:
     def broadcast(self, topic: str, value: T) -> T:
         return value
 
-    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+    def exchange(self, numbers: Sequence[float], near: Any = None) -> list[Sequence[float]]:
         return [numbers]
 
     def hurry(self) -> None:
@@ -63,7 +66,10 @@ class Channel(Protocol):
 
     def delete(self, key: str) -> None: ...
 
-    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]] | None:
+    def collectives_begun(self) -> int:
+        """By this rank, among all ranks. 0 if the framework does not tell."""
+
+    def exchange(self, numbers: Sequence[float], near: Any = None) -> list[Sequence[float]] | None:
         """None where the framework has no collective for it."""
 
 

@@ -22,6 +22,7 @@ from pillion.frameworks import versions
 from pillion.frameworks.jax import FRAMEWORK as JAX
 from pillion.frameworks.jax import internals as jax_internals
 from pillion.frameworks.torch import internals
+from pillion.frameworks.torch.parallel import internals as parallel_internals
 from tests import harness, toys
 from tests.roundtrip import restore, save
 
@@ -187,15 +188,15 @@ def test_a_module_counts_as_compiled_where_that_cannot_be_seen(monkeypatch):
 
 def test_a_sharded_tensor_needs_only_its_offset_from_the_private_side():
     public_side = types.SimpleNamespace(to_local=lambda: torch.ones(2, requires_grad=True) * 3)
-    assert not internals.local_tensor(public_side).requires_grad
+    assert not parallel_internals.local_tensor(public_side).requires_grad
     with pytest.raises(Unsupported, match="save or restore a DTensor"):
-        internals.shard_offset(public_side)
+        parallel_internals.shard_offset(public_side)
 
 
 def test_ranks_that_cannot_be_reached_are_an_error_and_not_runs_of_their_own(monkeypatch):
     monkeypatch.delattr(torch.distributed.distributed_c10d, "_get_default_store")
     with pytest.raises(Unsupported, match="reach the other ranks"):
-        internals.default_store()
+        parallel_internals.default_store()
     monkeypatch.delattr(jax._src.distributed, "global_state")
     with pytest.raises(Unsupported, match="reach the other processes"):
         jax_internals.coordination()

@@ -15,6 +15,7 @@ from pillion.errors import UsageError, listing, warn
 from pillion.frameworks import registry
 from pillion.state.adapters import adapter_for
 from pillion.state.values import encode_values
+from pillion.store import files
 
 P = ParamSpec("P")
 
@@ -112,7 +113,7 @@ def capturing(
     `include` and `exclude` are globs on the full name. With `model`, the outputs of its submodules are recorded too,
     under their dotted names.
     """
-    folder = Path(path).expanduser().absolute()
+    folder = files.local(path)
     models = {} if model is None else {"": model}
     wanted = 'names or globs, such as ["encoder/*"]'
     include, exclude = globs.checked("include", include, wanted), globs.checked("exclude", exclude, wanted)

@@ -1,6 +1,5 @@
 """`pillion report`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from pillion import console
 from pillion.cli import output
 from pillion.history import find, table
 from pillion.report import page
+from pillion.store import files
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
     path: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
 ) -> None:
     """Write one HTML file, which works offline, with the curves and the history of some runs."""
-    folders, path = find.runs(runs), Path(os.path.expanduser(path))
+    folders, path = find.runs(runs), files.local(path)
     if outlines := table.each_readable(folders, lambda outline: outline):
         page.write(outlines, path)
         console.say(f"wrote {path} ({console.plural(len(outlines), 'run')}, {filesize.decimal(path.stat().st_size)})")

@@ -98,6 +98,10 @@ class Pass:
         """The data, and the objects that it can get at."""
         return self._survey.reached.values()
 
+    @property
+    def left(self) -> int | None:
+        return self._feed.left
+
     def items(self) -> Iterator[Any]:
         if self._items is None:
             problem, before = self._compare(inside=False)
@@ -155,6 +159,8 @@ class Pass:
         self._arrived = generators.read(self._fields())
         other_workers = self._outline.change_of_workers(before) if before.workers_matter else None
         late = survey.LATE_GENERATOR if self._continuity.first_doubt() == survey.LATE_GENERATOR else None
+        if problem and self._feed.left is not None and self._outline.has_samples_of(before):
+            return problem
         return self._outline.change_from(before) or other_workers or problem or late
 
     def skip_to(self, position: dict[str, Any]) -> str | None:

@@ -218,6 +218,13 @@ class Loader(Protocol):
     def bookmark(self) -> Slot | None:
         """The position of a stream whose workers report their own state. `start` continues from one that was set."""
 
+    @property
+    def deal(self) -> tuple[int, int] | None:
+        """If its sampler deals one order out to the ranks in turn: their number, and the batch size on each."""
+
+    def rest(self, seen: int) -> Iterator[Any]:
+        """Of such a loader, in place of `sampler`, once all ranks together have seen that many samples."""
+
     def start(self, indices: Callable[[], Iterator[Any]] | None = None, done: int | None = None) -> Iterator[Any]:
         """Begin a pass. With `done`, continue one after that many batches, and draw from no generator."""
 
@@ -249,6 +256,20 @@ class FrameworkHooks:
 
     def watch(self, objects: Mapping[Path, Any]) -> None:
         """Called with all tracked objects that have an adapter, whenever they change."""
+
+    def start(self) -> None:
+        """A loop is about to take its first step."""
+
+    def reducers(self) -> dict[str, Any]:
+        """The state of what averages tracked gradients over the ranks, which none of the script's objects shows."""
+        return {}
+
+    def load_reducers(self, saved: Mapping[str, Any] | None, restore_again: Callable[[], object]) -> None:
+        """After the tracked objects are restored. None is from a checkpoint that was written without them."""
+
+    def device_array(self) -> Any:
+        """A tracked array on the device that this rank trains on, if that is not the host."""
+        return None
 
     def updates(self) -> dict[str, int]:
         """Real updates by each tracked optimizer. Only the differences between two readings mean something."""
@@ -356,9 +377,13 @@ class Framework(ABC):
         """
         return None
 
-    def piece(self, gradient: Any, ranks: int) -> tuple[Any, float] | None:
-        """Where `norms` cannot span processes: this rank's piece, and one over the number of ranks that hold it."""
-        return None
+    def writers(self, array: Any, turn: int) -> Collection[int]:
+        """The ranks that list this rank's pieces at that turn."""
+        return ()
+
+    def spans_ranks(self, array: Any) -> bool:
+        """Whether other ranks hold the rest of it, or of the array that it is a shard of."""
+        return self.shards(array) is not None
 
     def assemble(self, array: Any) -> Any:
         """An array that may span processes, whole on each. Every rank has to call it."""
@@ -382,7 +407,7 @@ class Framework(ABC):
         return values.flat[:: spread(values.size, count)].tobytes()
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
-        """Each array's norm. It is finite whenever all of the array is."""
+        """Each array's norm, which is finite whenever all of it is. All ranks that an array spans call this."""
         return np.array([careful_norm(self.to_numpy(array), order) for array in arrays], np.float64)
 
     def generator(self, value: Any) -> Slot | None:

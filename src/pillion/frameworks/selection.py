@@ -12,7 +12,9 @@ class Trainable:
         self.model = model
         self.saved: set[str] = set()
         self.frozen: dict[str, tuple[Any, str]] = {}
-        """Per frozen parameter, a cheap stamp that says when to look again, and its fingerprint."""
+        """Per frozen parameter, a cheap stamp that says when to look again, and a fingerprint of this rank's share."""
+        self.fingerprints: dict[str, str] = {}
+        """Of each frozen parameter as a whole."""
 
 
 def trainable(model: Any) -> Trainable:

@@ -13,7 +13,7 @@ from pillion.history import media
 from pillion.history.outline import Outline
 from pillion.history.reader import At, History
 from pillion.state.snapshot import OWN_PART
-from pillion.store import commit, files, index, journal, lineage, manifest
+from pillion.store import commit, files, index, journal, lineage, manifest, tables
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
 from pillion.store.folder import RunFolder
 from pillion.store.info import saved_behind
@@ -147,6 +147,9 @@ def _copy_media(old: RunFolder, new: RunFolder) -> None:
 def _as_resume_point(old: RunFolder, new: RunFolder, saved: SavedCheckpoint) -> SavedCheckpoint:
     """The same arrays, with the counters moved on to the boundary that came next."""
     content = copy.deepcopy(saved.manifest)
+    if tables.FEATURE in content["features"]:  # the counters lie in files that are shared with the original
+        content["parts"] = copy.deepcopy(saved.all_parts)
+        content["features"].remove(tables.FEATURE)
     own = content["parts"][OWN_PART]
     states = [version["structure"]["value"] for version in (own, *own.get("ranks", {}).values())]
     if not states[0]["cursor"]["value"]["phases"]:

@@ -13,7 +13,7 @@ from pillion.errors import NotFound, PillionError, UsageError, did_you_mean, lis
 from pillion.events import Event, Status
 from pillion.frameworks import registry
 from pillion.history.outline import Outline
-from pillion.state import restore
+from pillion.state import per_rank, restore
 from pillion.state.decode import decode_part
 from pillion.store import lineage
 from pillion.store.checkpoint import ArrayReader, readable
@@ -116,6 +116,7 @@ class History:
             checkpoint = saved_behind(self.checkpoint(at))
             try:
                 checkpoint.verify(part)
+                per_rank.warn_reader(checkpoint, part)
                 with ArrayReader(checkpoint) as reader:
                     return restore.build(decode_part(checkpoint.part(part), reader), framework)
             except PillionError:

@@ -10,6 +10,7 @@ from pillion.errors import CorruptCheckpoint, NotFound, UsageError, listing
 from pillion.history.reader import At, History
 from pillion.models import format
 from pillion.models.stored import Stored, by_key, of_record
+from pillion.state import per_rank
 from pillion.store import files, limits, manifest, tensorfile
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 from pillion.store.folder import RunFolder
@@ -23,7 +24,7 @@ def path_of(source: Source) -> Path:
         return source.path
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"Give the path of a run, a checkpoint or a safetensors file, not a {type(source).__name__}.")
-    return Path(source).expanduser().absolute()
+    return files.local(source)
 
 
 def checkpoint_of(source: Source, at: At) -> SavedCheckpoint | None:
@@ -56,6 +57,7 @@ def opened(source: Source, part: str, at: At) -> Iterator[Stored]:
 @contextlib.contextmanager
 def opened_part(checkpoint: SavedCheckpoint, part: str) -> Iterator[Stored]:
     checkpoint.verify(part)
+    per_rank.warn_reader(checkpoint, part)
     with ArrayReader(checkpoint) as reader:
         yield of_record(checkpoint.part(part), reader, f"the part {part!r} of {checkpoint.path}")
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any, cast
 
 from pydantic import PositiveInt
 
@@ -37,8 +38,14 @@ class Checkpoint(Plugin):
         self._not_before = 0.0
 
     def on_boundary(self, run: RunView) -> None:
-        if (self._counts and self._schedule.due(run)) or (time.monotonic() >= self._not_before and self._is_time(run)):
-            run.save()
+        is_scheduled = self._counts and self._schedule.due(run)
+        if is_scheduled or (time.monotonic() >= self._not_before and self._is_time(run)):
+            if (inside := cast(Any, run).internals).group.size == 1:
+                run.save()
+            elif is_scheduled:  # neither of these makes the ranks wait for each other
+                inside.inbox.schedule = repr((self.every, self.keep_every))
+            else:
+                inside.inbox.is_time_to_save = True
 
     def retain(self, policy: Retention, checkpoints: Sequence[CheckpointInfo]) -> None:
         policy.keep, policy.keep_every = self.keep, self.keep_every

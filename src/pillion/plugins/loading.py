@@ -10,7 +10,7 @@ from typing import Any
 import pillion
 from pillion.errors import PillionError, UsageError, did_you_mean, listing
 from pillion.plugins.base import REGISTRY, Plugin
-from pillion.store import documents
+from pillion.store import documents, files
 
 ENTRY_POINTS = "pillion.plugins"
 
@@ -23,7 +23,7 @@ def load_plugins(path: str | os.PathLike[str]) -> list[Plugin]:
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"load_plugins takes the path of a TOML, YAML or JSON file, not {reprlib.repr(path)}.")
-    path = Path(path).expanduser()
+    path = files.local(path)
     plugins = []
     for number, entry in enumerate(_entries(path), 1):
         try:

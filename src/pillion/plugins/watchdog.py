@@ -1,27 +1,36 @@
 """Shows where a run hangs."""
 
+import contextlib
+import os
 import sys
 import threading
 import time
 import traceback
+from typing import Any, cast
 
 from pillion import console
+from pillion.errors import RankLost
 from pillion.events import Notice
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.schedule import Duration, seconds_in
 from pillion.plugins.view import RunView
+
+_TIME_FOR_OTHERS = 1.5
+"""Seconds in which the other ranks post where they stand, or report too."""
 
 
 @plugin("watchdog")
 class Watchdog(Plugin):
     """When a loop makes no progress for `after`, write every thread's stack to standard error and the journal.
 
-    It reports each stall once, and ends nothing.
+    It reports each stall once. On several ranks, it says which is behind.
 
     >>> plugin = Watchdog(after="10 min")
     """
 
     after: Duration
+    exit: bool = False
+    """Then end the process with status 75, so that its launcher can start it again from the last resume point."""
 
     def on_start(self, run: RunView) -> None:
         self._progress = time.monotonic()
@@ -47,10 +56,27 @@ class Watchdog(Plugin):
                 self._progress = time.monotonic()
             elif progress != reported and (stalled := time.monotonic() - progress) >= patience:
                 reported = progress
-                lines = [f"No step has ended for {console.duration(stalled)}, since step {run.step}.", *_stacks()]
-                for line in lines:
-                    console.say(line)
-                run.record(Notice(step=run.step, message="\n".join(lines)))
+                try:
+                    self._report(run, stalled)
+                finally:
+                    if self.exit:
+                        os._exit(os.EX_TEMPFAIL)  # nothing gentler gets a thread out of a collective
+
+    def _report(self, run: RunView, stalled: float) -> None:
+        inside = cast(Any, run).internals
+        lines = [f"No step has ended for {console.duration(stalled)}, since step {run.step}."]
+        if inside.stalls:
+            self._closing.wait(_TIME_FOR_OTHERS)
+            with contextlib.suppress(RankLost):
+                lines.append(inside.stalls.who_is_behind())
+        lines += _stacks()
+        for line in lines:
+            console.say(line)
+        run.record(Notice(step=run.step, message="\n".join(lines)))
+        if self.exit:
+            threading.Timer(_TIME_FOR_OTHERS * 5, os._exit, [os.EX_TEMPFAIL]).start()  # the disk may be what hangs
+            inside.journal.sync()
+            time.sleep(_TIME_FOR_OTHERS * bool(inside.stalls))
 
 
 def _stacks() -> list[str]:

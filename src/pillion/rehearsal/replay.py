@@ -73,7 +73,7 @@ def _claimed(output: Path | None, run: Path, step: int) -> Iterator[Path]:
     if output is None:
         names = (f"replay-{run.resolve().name}-{step}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
         output = Path(next(name for name in names if not os.path.lexists(name)))
-    output = output.expanduser().absolute()
+    output = files.local(output)
     if output.resolve().is_relative_to(run.resolve()):
         raise UsageError(f"{output} lies inside the run, which a replay leaves as it is. Name another with --output.")
     with files.explained("write captures to", output):

@@ -1,8 +1,10 @@
 """One start of a run, from taking the lock to the last line of its journal."""
 
 import atexit
+import collections
 import contextlib
 import functools
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,7 +13,7 @@ from pillion import console
 from pillion.errors import Diverged, NotFound, Paused, PillionError, RankLost, StateMismatch, Untrackable, UsageError
 from pillion.events import End, Status
 from pillion.frameworks import registry
-from pillion.group import Group, on_main
+from pillion.group import Group, on_main, together
 from pillion.plugins.base import Plugin
 from pillion.run.checkpoints import find
 from pillion.run.checkpoints.audit import Auditor
@@ -28,7 +30,9 @@ from pillion.run.loop.iterators import Iterators
 from pillion.run.loop.loop import Loop
 from pillion.run.loop.plugin_view import PluginView
 from pillion.run.options import Options
-from pillion.run.ranks.meetings import meetings_of
+from pillion.run.ranks.agreement import Agreement
+from pillion.run.ranks.keyvalue import KeyValueGroup
+from pillion.run.ranks.stalls import Stalls
 from pillion.run.record import sources
 from pillion.run.record.metrics import Window
 from pillion.run.record.notices import Notices
@@ -38,6 +42,7 @@ from pillion.run.stage import CATCHING_UP, SET_UP, LoopState
 from pillion.state import masking
 from pillion.state.tracked import Tracked
 from pillion.store.folder import RunFolder
+from pillion.store.staging import StagingMemory
 
 PAUSED_WITHOUT_SIGNAL = 75
 """EX_TEMPFAIL: try again later."""
@@ -66,15 +71,16 @@ class Attempt:
                 raise NotFound(
                     f'{self.folder.path} has no resume point, and resume="must". Check the path, or use resume="auto".'
                 )
+            hosts = together(group, "hosts", socket.gethostname, collections.Counter)
             where = self.source.step, self.source.parent
             number = on_main(group, "attempt", lambda: self._writer.open_attempt(*where, self._notices.warn_soon))
         except BaseException as error:
             self._writer.withdraw()
             group.leave(type(error).__name__)
             raise
-        self._build(options, claimed, number)
+        self._build(options, claimed, number, hosts[socket.gethostname()])
 
-    def _build(self, options: Options, claimed: dict[str, Any], number: int) -> None:
+    def _build(self, options: Options, claimed: dict[str, Any], number: int, ranks_on_host: int) -> None:
         group, tracked, inbox, notices, source = self.group, self.tracked, self.inbox, self._notices, self.source
         journal, resumed = self._writer.journal, source.latest is not None
         self._hooks = hooks = Hooks(options.plugins)
@@ -90,23 +96,24 @@ class Attempt:
             self._auditor.load(self.folder, number, source.parent, self._writer.code, options.config)
         self._pruner = Pruner(self.folder.checkpoints, hooks.retention, notices.warn_soon)
         self.saver = saver = Saver(
-            run_state, state, self._pruner, journal, notices, group, number,
+            run_state, state, self._pruner, journal, notices, group, number, StagingMemory(ranks_on_host),
             resumed_from=source.latest.checkpoint if source.latest else None,
             labels=lambda kind: hooks.labels(self.view, kind),
             on_saved=lambda saved: hooks.saved(self.view, saved),
             wake=inbox.wake,
         )  # fmt: skip
         self.resume = resume = Resume(
-            source, run_state, tracked, notices, group.rank, options.allow_change, claimed["config_changed"]
+            source, run_state, tracked, notices, group, options.allow_change, claimed["config_changed"]
         )
+        self._stalls = Stalls(group, state) if isinstance(group, KeyValueGroup) else None
         self.view: PluginView = PluginView(
             self.folder, claimed["id"], options.config, resumed, group, state, run_state, tracked, hooks,
-            inbox, self.window, journal, notices, saver, resume,
+            inbox, self.window, journal, notices, saver, resume, self._stalls,
         )  # fmt: skip
         startup_checks = StartupChecks(self._cursor, tracked, saver, self._writer, notices)
-        self._meetings = meetings_of(group)
+        self._agreement = Agreement(group, inbox, state) if isinstance(group, KeyValueGroup) else None
         self.loop = Loop(
-            state, run_state, tracked, hooks, self.view, inbox, self._meetings, self.window, notices, self._auditor,
+            state, run_state, tracked, hooks, self.view, inbox, self._agreement, self.window, notices, self._auditor,
             saver, resume, startup_checks, self.signals, announce=self._announce, leave_paused=self.leave_paused,
         )  # fmt: skip
         self.iterators = Iterators(self.loop)
@@ -143,7 +150,7 @@ class Attempt:
                 raise
         elif isinstance(error, KeyboardInterrupt | Paused):
             self._end("paused", "interrupted")
-        elif isinstance(error, StateMismatch | Untrackable | UsageError) and not self.loop.has_trained:
+        elif isinstance(error, StateMismatch | Untrackable | UsageError) and not self.state.has_trained:
             self._end(None)
         else:
             self._fail(error)
@@ -243,7 +250,7 @@ class Attempt:
             lambda: self.saver.deliver(to_plugins=False),
             self._auditor.conclude,
             close_journal,
-            *([self._meetings.close] if self._meetings else []),
+            *(each.close for each in (self._agreement, self._stalls) if each),
             lambda: self.group.leave(f"{self.status}: {reason}" if reason else self.status),
             self.signals.uninstall,
             self._notices.give_waiting,

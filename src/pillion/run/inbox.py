@@ -1,10 +1,9 @@
 """What the script, plugins, signal handlers and threads leave for the next boundary."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pillion.run.cursor import Ending
-from pillion.run.ranks.meetings import Meetings
 
 
 @dataclass
@@ -36,7 +35,12 @@ class Inbox:
         self.requests = Requests()
         self.has_news = False
         """Set by every request and by `wake`, so that an ordinary step need not look at the requests."""
-        self._agreed: dict[str, Any] = {}
+        self.agreed: dict[str, Any] = {}
+        """The proposals that the ranks agreed on at the last boundary."""
+        self.schedule: str | None = None
+        """With several ranks: the schedule in steps or epochs by which a save is due at this boundary."""
+        self.is_time_to_save = False
+        """With several ranks: a save is due by the clock, which a few steps more or less do not matter to."""
 
     def wake(self) -> None:
         """Have the next boundary look at the requests, the warnings and the finished saves."""
@@ -58,9 +62,9 @@ class Inbox:
 
     def propose(self, name: str, proposal: Any) -> Any:
         """Returns what the ranks agreed on under this name at the last boundary, if anything."""
-        if proposal and name not in self._agreed:
+        if proposal and name not in self.agreed:
             self.requests.proposals[name] = proposal
-        return self._agreed.get(name)
+        return self.agreed.get(name)
 
     def clear_news(self) -> None:
         self.has_news = False
@@ -82,15 +86,3 @@ class Inbox:
         if taken.ending:
             requests.ending = None
         return taken
-
-    def take_together(self, meetings: Meetings, *, bad_save: bool, is_last: bool) -> Requests | None:
-        """The requests of all ranks, the same on each. None at a boundary where they do not meet."""
-        own, self._agreed = self.requests, {}
-        if not meetings.is_meeting(bool(own.save or own.pause or own.ending or own.proposals or bad_save or is_last)):
-            return None
-        agreed = Requests()
-        for each in meetings.exchange(asdict(replace(self.take(), bad_save=bad_save))):
-            agreed.add(Requests(**each))
-        self._agreed = agreed.proposals
-        self.ask(pause=agreed.pause, reason=agreed.reason)
-        return agreed

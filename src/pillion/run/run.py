@@ -220,7 +220,8 @@ class Run:
 
     def mean(self, value: Any) -> float:
         """The mean of a number over all ranks, each of which calls this."""
-        return collectives.mean(self._current().group, value, "The value given to run.mean")
+        attempt = self._current()
+        return collectives.mean(attempt.group, value, "The value given to run.mean", attempt.tracked.device_array())
 
     def once(self, name: str) -> bool:
         """True the first time in the run's life. Inside a step, it is how a resumed run changes its own state."""

@@ -32,6 +32,9 @@ class LoopState:
     previous: tuple[int, int] = (0, 0)
     """The step and the epoch at the last boundary."""
     steps_in_pass: int | None = None
+    last_pass: tuple[int, int] = (0, 0)
+    """How many passes have ended in this attempt, and at which step the last one did."""
+    has_trained: bool = False
 
     @property
     def stamp(self) -> int:

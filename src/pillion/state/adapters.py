@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pillion.errors import listing
+from pillion.errors import Untrackable, listing
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, Role, SavedObject, Thunk
 from pillion.frameworks.generators import GeneratorAdapter
@@ -33,7 +33,16 @@ def type_name(kind: type) -> str:
 
 
 def adapter_for(value: Any) -> Adapter | None:
+    if "deepspeed" in sys.modules and any(map(_is_deepspeeds, type(value).__mro__)):
+        raise Untrackable(
+            f"A {type(value).__name__} cannot be tracked: DeepSpeed keeps master weights and moments in partitions "
+            "that only its own load_checkpoint puts back. Use that, or shard with FSDP or ZeroRedundancyOptimizer."
+        )
     return next((adapter for adapter in _in_order() if adapter.accepts(value)), None)
+
+
+def _is_deepspeeds(kind: type) -> bool:
+    return kind.__module__.startswith("deepspeed.") and kind.__name__ in ("DeepSpeedEngine", "DeepSpeedOptimizer")
 
 
 def adapter_named(kind: str) -> Adapter | None:

@@ -64,6 +64,8 @@ _TRAITS = {
     "order?": str,
     "device?": str,
     "dim_order?": [int],
+    "mesh?": int,
+    "partial?": [Either(None, "sum", "avg", "min", "max", "product")],
     "key_impl?": str,
     "weak_type?": bool,
     "sharding?": {"device?": int, "mesh?": _MESH, "spec?": list, "memory?": Either(None, str), **_NAMED},

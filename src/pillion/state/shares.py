@@ -1,7 +1,8 @@
 """This rank's share of a checkpoint: which pieces of which arrays it writes, and into which files."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pillion.frameworks.base import ArraySpec
@@ -54,6 +55,9 @@ class Share:
         self.pieces: list[Piece] = []
         self._first_of: dict[LiveArray, LiveArray] = {}
         self._layouts: dict[LiveArray, Layout] = {}
+        self._checksums: dict[int, str] = {}
+        self.peers: set[int] = set()
+        """The ranks that write what this one holds too."""
         seen: dict[Hashable, LiveArray] = {}
         for part in parts.values():
             for array in part.arrays.values():
@@ -64,26 +68,27 @@ class Share:
                     first = seen.setdefault((address, spec.dtype, spec.shape), array)
                 if first is not array:
                     self._first_of[array] = first
-                elif address or (shards := framework.shards(value, turn=len(seen))) is None:
+                elif address or (shards := framework.shards(value, _turn(array))) is None:
                     self.pieces.append(Piece(array, value, spec, address))
                 else:
                     self._layouts[array] = "sharded"
+                    self.peers.update(framework.writers(value, _turn(array)))
                     for offset, shard in shards:
                         spec = framework.describe(shard)
                         self.pieces.append(Piece(array, shard, spec, framework.address(shard, spec), offset))
 
     def expected_size(self) -> int:
-        """Takes what is not sharded for replicated."""
-        return sum(each.spec.nbytes // (self._group.size if each.offset is None else 1) for each in self.pieces)
+        """To write. Takes what is not sharded for replicated."""
+        writers = min(self._group.size, replicas.MOST_WRITERS)
+        return sum(each.spec.nbytes // (writers if each.offset is None else 1) for each in self.pieces)
 
-    def marks(self) -> dict[str, str]:
-        """For `leave_to_others`. They are taken from the live arrays."""
-        return {_name(array): replicas.mark(array) for array in self._whole()}
-
-    def leave_to_others(self, marks: Mapping[str, str]) -> None:
+    def leave_to_others(self, checksum: Callable[[Piece], str]) -> None:
         """Agree with the other ranks on who writes what. All of them call it."""
-        whole = self._whole()
+        self._checksums = {id(each): checksum(each) for each in self.pieces if "mesh" in each.array.spec.traits}
+        unsharded = [each for each in self.pieces if each.offset is None]
+        whole, marks = [each.array for each in unsharded], {_name(each.array): checksum(each) for each in unsharded}
         writers = replicas.choose_writers(self._group, marks, [array.spec.nbytes for array in whole])
+        self.peers.update(rank for rank in writers if rank is not None)
         self._layouts.update((array, "per_rank") for array, rank in zip(whole, writers, strict=True) if rank is None)
         theirs = {array for array, rank in zip(whole, writers, strict=True) if rank not in (None, self._group.rank)}
         self.pieces = [each for each in self.pieces if each.array not in theirs] if theirs else self.pieces
@@ -115,6 +120,8 @@ class Share:
                 chunk: Chunk = {"offset": offset, "shape": list(shape), "file": file.name, "key": piece.key(file.stem)}
                 if self._layouts.get(piece.array) == "per_rank":
                     chunk["rank"] = self._group.rank
+                if id(piece) in self._checksums:
+                    chunk["checksum"] = self._checksums[id(piece)]
                 chunks[piece.array].append(chunk)
 
         def record(array: LiveArray) -> ArrayRecord:
@@ -137,9 +144,6 @@ class Share:
 
     def stored_as(self, array: LiveArray) -> LiveArray:
         return self._first_of.get(array, array)
-
-    def _whole(self) -> list[LiveArray]:
-        return [each.array for each in self.pieces if each.offset is None] if self._group.size > 1 else []
 
     def _file_name(self, stem: str, earlier: Sequence[File]) -> str:
         stem += f".rank{self._group.rank}" if self._group.rank else ""
@@ -164,3 +168,8 @@ def lay_out(files: Sequence[File]) -> int:
 
 def _name(array: LiveArray) -> str:
     return f"{array.path[0]}/{array.key}"
+
+
+def _turn(array: LiveArray) -> int:
+    """By its name alone, since the ranks that hold it may differ in what else they hold."""
+    return zlib.crc32(_name(array).encode()) % replicas.MOST_WRITERS

@@ -4,12 +4,15 @@ import ctypes
 import mmap
 import tempfile
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
+from pillion.errors import StorageError
 from pillion.frameworks.base import Framework
 from pillion.group import Group
 from pillion.state import shares
@@ -35,27 +38,23 @@ _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_si
 def prepare(parts: Mapping[str, Part], staging: StagingMemory | None, group: Group) -> int:
     """Returns the bytes that this rank is expected to write."""
     share = Share(parts, group)
-    size = share.expected_size()
     if staging:
-        staging.prepare(size, _pin(share.pieces))
-    return size
+        staging.prepare(sum(each.spec.nbytes for each in share.pieces), _pin(share.pieces))
+    return share.expected_size()
 
 
 class Snapshot:
-    """Making one is all that a save blocks the loop for."""
+    """Making one is all that a save blocks the loop for. It copies all that this rank holds, and asks no other."""
 
     def __init__(
-        self, parts: Mapping[str, Part], staging: StagingMemory, health: Health, group: Group, *, alone: bool = False
+        self, parts: Mapping[str, Part], staging: StagingMemory, health: Health, group: Group, *, at_once: bool = False
     ) -> None:
-        """With `alone`, the other ranks are not waited for now, so this rank has to copy all that it holds."""
-        self._parts, self._health, self._alone = parts, health, alone
+        """With `at_once`, even arrays that cannot change are copied now."""
+        self._parts, self._health, self._is_shared = parts, health, group.size > 1
         self._abandoned = threading.Event()
         self._share = Share(parts, group)
-        self._marks = self._share.marks()
-        if not self._alone:
-            self._share.leave_to_others(self._marks)
         self._files = self._share.files()
-        self._late = _copy(self._files, staging, at_once=alone)
+        self._late = _copy(self._files, staging, at_once=at_once)
         self._let_go()
 
     @property
@@ -77,11 +76,12 @@ class Snapshot:
     def contents(self, abandoned: threading.Event) -> Contents:
         """Setting the event makes the write fail soon."""
         self._abandoned = abandoned
-        if self._alone:
-            self._share.leave_to_others(self._marks)
+        if self._is_shared:
+            self._share.leave_to_others(self._checksum)
             self._files = self._share.files()
         features = [feature for part in self._parts.values() for feature in part.features]
-        return Contents({file.name: self._blocks(file) for file in self._files}, self._describe, features)
+        blocks = {file.name: self._blocks(file) for file in self._files}
+        return Contents(blocks, self._describe, features, sorted(self._share.peers))
 
     def close(self) -> None:
         if self._late:
@@ -96,6 +96,16 @@ class Snapshot:
         yield tensorfile.header((each.key(file.stem), each.spec.dtype, each.spec.shape) for each in file.pieces)
         for run in self._runs(file.pieces, by_dtype=False):
             yield from self._read(run)
+
+    def _checksum(self, piece: Piece) -> str:
+        """Of all its bytes. A failure to read them is left to the write, where all ranks hear of it."""
+        found = xxhash.xxh3_64(str(piece.spec).encode())
+        try:
+            for block in self._read([piece]):
+                found.update(block.data)
+        except (StorageError, InterruptedError):
+            return uuid.uuid4().hex
+        return found.hexdigest()
 
     def _describe(self) -> tuple[dict[str, PartRecord], list[str]]:
         runs = [run for file in self._files for run in self._runs(file.pieces, by_dtype=True)]

@@ -63,6 +63,8 @@ class Tracked:
         "reassigned": [str],
         "replaced": [str],
         "assigned_in_steps?": [str],
+        "names?": [str],
+        "reducers?": {str: {"order": [int], "has_synced": bool}},
     }
     """Of `notes`."""
 
@@ -100,6 +102,9 @@ class Tracked:
 
     def loss_scale(self) -> float | None:
         return next((scale for each in self._hooks.values() if (scale := each.loss_scale()) is not None), None)
+
+    def device_array(self) -> Any:
+        return next((found for each in self._hooks.values() if (found := each.device_array()) is not None), None)
 
     def generators(self) -> dict[str, Any]:
         return {dotted(path): value for path, (adapter, value) in self.objects.items() if adapter.kind == "generator"}
@@ -146,6 +151,7 @@ class Tracked:
             adapter.start(value)
         for hooks in self.framework_hooks():
             hooks.before_update = before_update
+            hooks.start()
 
     def stop_training(self) -> None:
         self._is_training, self._assigned_in_steps = False, set()
@@ -182,6 +188,8 @@ class Tracked:
         ids = ((self._first_ids[name], part.ids) for name, part in parts.items())
         changed = (path for first, now in ids if first != now for path, each in first.items() if now.get(path) != each)
         return {
+            "names": list(parts),
+            "reducers": {name: each for hooks in self._hooks.values() for name, each in hooks.reducers().items()},
             "signatures": self._signatures,
             "settings": self.first_settings,
             "reassigned": sorted(self._reassigned),

@@ -1,10 +1,11 @@
 """Finding and reading checkpoints."""
 
 import functools
+import math
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
 from pillion.group import Group, together
-from pillion.store import dtypes, files, manifest, streams, tensorfile
+from pillion.store import dtypes, files, manifest, receipts, streams, tables, tensorfile
 from pillion.store.manifest import ArrayRecord, Kind, Manifest, PartRecord
 from pillion.store.threads import Threads
 
@@ -81,6 +82,7 @@ class SavedCheckpoint:
         self.healthy = not self.manifest["nonfinite"]
         self.is_resume_point = self.kind == "resume" and self.healthy
         self._verified: set[str] = set()
+        self._views: dict[int, dict[str, PartRecord]] = {}
 
     @classmethod
     def from_outline(cls, path: Path, outline: Manifest) -> "SavedCheckpoint":
@@ -100,22 +102,87 @@ class SavedCheckpoint:
     def parts(self) -> list[str]:
         return [name for name in self.outline["parts"] if not name.startswith("_")]
 
-    def part(self, name: str, rank: int = 0) -> PartRecord:
+    def part(self, name: str, rank: int | None = None) -> PartRecord:
+        """As that rank had it, perhaps with only the chunks that it held. With no rank: rank 0's, with all chunks."""
         if name not in self.manifest["parts"]:
             raise NotFound(
                 f"{self.path} has no part {name!r}. Its parts are: {listing(self.parts, 30)}."
                 + did_you_mean(str(name), self.parts)
             )
-        record = self.manifest["parts"][name]
-        own = record.get("ranks", {}).get(str(rank))
-        return PartRecord(structure=own["structure"], arrays=record["arrays"] | own["arrays"]) if own else record
+        if rank is not None and tables.FEATURE in self.manifest["features"] and name in self._view(rank):
+            return self._view(rank)[name]
+        return self._whole_part(name, rank or 0)
+
+    @functools.cached_property
+    def all_parts(self) -> dict[str, PartRecord]:
+        """With what every rank had."""
+        if tables.FEATURE not in self.manifest["features"]:
+            return self.manifest["parts"]
+        with files.without_collection():
+            found = self._merged({rank: self._table(rank)["parts"] for rank in range(self.manifest["world_size"])})
+        if found.keys() != self.manifest["parts"].keys():
+            raise CorruptCheckpoint(f"{self.path} is damaged: its tables and its manifest name other parts.")
+        return found
+
+    def with_all_chunks(self, array: ArrayRecord, rank: int) -> ArrayRecord:
+        """For an array that `part` has given to that rank."""
+        for name, part in self._views.get(rank, {}).items():
+            for key in (key for key, each in part["arrays"].items() if each is array):
+                return self._whole_part(name, rank)["arrays"][key]
+        return array
+
+    def of_single_ranks(self, name: str) -> list[str]:
+        """The keys of a part's arrays that were not the same on all ranks."""
+        part = self.all_parts[name]
+        own = (key for version in part.get("ranks", {}).values() for key in version["arrays"])
+        copies = (key for key, each in part["arrays"].items() if each["layout"] == "per_rank")
+        return list(dict.fromkeys([*copies, *own]))
 
     def files_of(self, part: str) -> set[str]:
         return {chunk["file"] for array in self.part(part)["arrays"].values() for chunk in array["chunks"]}
 
+    def _whole_part(self, name: str, rank: int) -> PartRecord:
+        record = self.all_parts[name]
+        own = record.get("ranks", {}).get(str(rank))
+        return PartRecord(structure=own["structure"], arrays=record["arrays"] | own["arrays"]) if own else record
+
+    def _view(self, rank: int) -> dict[str, PartRecord]:
+        """From that rank's table and its peers' alone. A rank that the checkpoint does not know gets rank 0's."""
+        if rank not in self._views:
+            with files.without_collection():
+                own = self._table(number := rank if rank < self.manifest["world_size"] else 0)
+                peers = {peer: self._table(peer)["parts"] for peer in own["peers"] if peer != number}
+                merged = self._merged({number: own["parts"], **peers}, whole=False)
+            for name in own["parts"]:
+                for key, array in merged[name]["arrays"].items():
+                    if not array["chunks"]:  # this rank is outside the array's mesh
+                        array["chunks"] = self._whole_part(name, number)["arrays"][key]["chunks"]
+            self._views[rank] = {name: merged[name] for name in own["parts"]}
+        return self._views[rank]
+
+    def _table(self, rank: int) -> tables.Table:
+        if (name := tables.file_name(rank)) not in self.manifest["files"]:
+            raise CorruptCheckpoint(f"{self.path} is damaged: its manifest lacks {name}.")
+        if name not in self._verified:
+            self._verify_file(name)
+        return tables.read(self.path / name)
+
+    def _merged(self, by_rank: dict[int, dict[str, PartRecord]], *, whole: bool = True) -> dict[str, PartRecord]:
+        try:
+            manifest.check_parts(merged := receipts.merge(by_rank), self.manifest["files"], whole=whole)
+        except (ValueError, TypeError) as error:
+            raise CorruptCheckpoint(f"{self.path} has a damaged table: {error}.") from None
+        return merged
+
     def verify(self, part: str | None = None) -> None:
         """Compare the files of one part, or all files, with their checksums."""
         self._verify_files(set(self.manifest["files"]) if part is None else self.files_of(part))
+
+    def verify_share(self, rank: int) -> None:
+        """The files that this rank reads."""
+        parts = (self.part(name, rank) for name in self.manifest["parts"])
+        chunks = (chunk for part in parts for array in part["arrays"].values() for chunk in array["chunks"])
+        self._verify_files({chunk["file"] for chunk in chunks})
 
     def verify_together(self, group: Group) -> None:
         """Each rank checks a share of the files: where it can, those that it wrote and is about to read."""
@@ -147,7 +214,7 @@ class ArrayReader:
     """Reads arrays, or regions of them, out of a checkpoint's chunks."""
 
     def __init__(self, checkpoint: SavedCheckpoint, rank: int = 0) -> None:
-        self._folder = checkpoint.path
+        self._checkpoint, self._folder = checkpoint, checkpoint.path
         self._rank = rank
         self._files: dict[str, tensorfile.TensorFile] = {}
 
@@ -162,6 +229,8 @@ class ArrayReader:
         """Fill `out` with the region of its shape that starts at `offset`. Reads only the chunks that overlap it."""
         origin = list(offset or [0] * out.ndim)
         chunks = array["chunks"]
+        if array["layout"] == "sharded" and _overlap(chunks, origin, out.shape) < out.size:  # it is sharded anew
+            chunks = self._checkpoint.with_all_chunks(array, self._rank)["chunks"]
         if array["layout"] == "per_rank":
             chunks = [chunk for chunk in chunks if chunk.get("rank") == self._rank] or chunks[:1]
         for chunk in chunks:
@@ -183,3 +252,14 @@ class ArrayReader:
             with files.explained("read", self._folder / name):
                 self._files[name] = tensorfile.TensorFile(self._folder / name)
         return self._files[name]
+
+
+def _overlap(chunks: Iterable[manifest.Chunk], origin: list[int], shape: tuple[int, ...]) -> int:
+    """The elements of a region that lie in these chunks."""
+    return sum(
+        math.prod(
+            max(min(start + length, want + wanted) - max(start, want), 0)
+            for start, length, want, wanted in zip(chunk["offset"], chunk["shape"], origin, shape, strict=True)
+        )
+        for chunk in chunks
+    )

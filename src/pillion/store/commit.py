@@ -1,16 +1,18 @@
 """Writing checkpoints so that each is whole or absent, and removing them the same way."""
 
 import contextlib
+import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pydantic_core
 
+from pillion.errors import StorageError, UsageError
 from pillion.group import Group, together
-from pillion.store import files, manifest, receipts, streams
+from pillion.store import files, manifest, receipts, streams, tables
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name, outline_of
 from pillion.store.dtypes import Bytes
 from pillion.store.manifest import FileRecord, Header, JournalRecord, Manifest, PartRecord
@@ -23,10 +25,12 @@ LATEST = "latest"
 class Contents:
     """One rank's share of a checkpoint."""
 
-    files: dict[str, Iterable[Bytes]]
+    files: Mapping[str, Iterable[Bytes]]
     describe: Callable[[], tuple[dict[str, PartRecord], list[str]]]
     """The parts, and the arrays that have turned non-finite. Called while the files are being written."""
     features: Sequence[str] = ()
+    peers: Sequence[int] = ()
+    """The ranks that write the rest of what this one holds."""
 
 
 def commit(
@@ -47,9 +51,18 @@ def commit(
     def write() -> receipts.Receipt:
         with files.explained("write the checkpoint", final):
             temporary.mkdir(exist_ok=True)
-            return _write_files(temporary, contents)
+            receipt = _write_files(temporary, contents, final.name)
+            if group.size >= tables.FROM_RANKS:
+                _move_to_table(temporary, receipt, group.rank, contents.peers)
+            return receipt
 
     def seal(received: list[receipts.Receipt]) -> Manifest:
+        for rank, receipt in enumerate(received):
+            if receipt["checkpoint"] != final.name:
+                raise UsageError(
+                    f"Rank 0 saved {final.name} and rank {rank} saved {receipt['checkpoint']}, so there is no "
+                    "checkpoint. Every rank has to take the same steps."
+                )
         with files.explained("write the checkpoint", final), files.without_collection():
             content = describe(header, received, sync_journal())
             files.write_durably(temporary / manifest.NAME, manifest.seal(content))
@@ -57,11 +70,14 @@ def commit(
             temporary.rename(final)
             files.sync_directory(root)
         outline: Manifest = pydantic_core.to_jsonable_python(outline_of(content))
-        tidy(SavedCheckpoint.from_outline(final, outline))
-        return outline
+        sealed.append(SavedCheckpoint.from_outline(final, outline))
+        tidy(sealed[0])
+        return {**outline, "files": {}}  # the list grows with the ranks, and only rank 0 needs it
 
+    sealed: list[SavedCheckpoint] = []
     try:
-        return SavedCheckpoint.from_outline(final, together(group, "commit", write, seal))
+        outline = together(group, "commit", write, seal)
+        return sealed[0] if sealed else SavedCheckpoint.from_outline(final, outline)
     except BaseException:
         if group.rank == 0:
             shutil.rmtree(temporary, ignore_errors=True)
@@ -78,11 +94,11 @@ def describe(header: Header, received: Sequence[receipts.Receipt], journal: Jour
         journal=journal,
         nonfinite=sorted({name for receipt in received for name in receipt["nonfinite"]}),
         files={name: record for receipt in received for name, record in receipt["files"].items()},
-        parts=receipts.merge(received),
+        parts=receipts.merge({rank: each["parts"] for rank, each in enumerate(received)}),
     )
 
 
-def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
+def _write_files(folder: Path, contents: Contents, checkpoint: str) -> receipts.Receipt:
     def write(name: str) -> FileRecord:
         size, checksum = streams.write(folder / name, contents.files[name])
         return FileRecord(size=size, checksum=checksum)
@@ -91,7 +107,42 @@ def _write_files(folder: Path, contents: Contents) -> receipts.Receipt:
         writing = {name: threads.start(write, name) for name in contents.files}
         parts, nonfinite = contents.describe()
         written = {name: wait() for name, wait in writing.items()}
-        return receipts.Receipt(files=written, parts=parts, nonfinite=nonfinite, features=list(contents.features))
+        features = list(contents.features)
+        return receipts.Receipt(
+            checkpoint=checkpoint, files=written, parts=parts, nonfinite=nonfinite, features=features
+        )
+
+
+def _move_to_table(folder: Path, receipt: receipts.Receipt, rank: int, peers: Sequence[int]) -> None:
+    name, table = tables.file_name(rank), tables.Table(parts=receipt["parts"], peers=list(peers))
+    size, checksum = streams.write(folder / name, tables.blocks(table))
+    receipt["files"][name] = FileRecord(size=size, checksum=checksum)
+    receipt["parts"] = {part: PartRecord(structure=None, arrays={}) for part in receipt["parts"]}
+    receipt["features"].append(tables.FEATURE)
+
+
+def probe(root: Path) -> None:
+    """Tries what a commit and the journal need of the file system, so that a run does not train and save nothing."""
+    first, second = (root / f"{files.TEMPORARY}step-probe{number}" for number in (1, 2))
+    need = "make a folder"
+    try:
+        first.mkdir()
+        with (first / "file").open("wb", buffering=0) as file:
+            need = "write to a file again after syncing it"
+            file.write(b"1")
+            files.sync(file.fileno())
+            file.write(b"2")
+        need = "rename a folder that holds files"
+        first.rename(second)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which may pass, and the first save will say
+            raise StorageError(
+                f"Could not {need} in {root}: {error.strerror or error}. A checkpoint needs that. If this is a mounted "
+                "bucket, keep the run on a disk, and copy it there with pillion.Mirror."
+            ) from error
+    finally:
+        for each in (first, second):
+            shutil.rmtree(each, ignore_errors=True)
 
 
 def point_latest(checkpoint: SavedCheckpoint) -> None:

@@ -7,11 +7,12 @@ import gc
 import itertools
 import json
 import os
+import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from pillion.errors import StorageError
+from pillion.errors import StorageError, UsageError
 from pillion.store import limits, seal
 
 FORMAT = 1
@@ -19,6 +20,16 @@ FORMAT = 1
 
 TEMPORARY = ".tmp-"
 """Starts the name of whatever is half written or half deleted."""
+
+
+def local(path: str | os.PathLike[str]) -> Path:
+    """A path as the user gave it, made absolute. `Path` drops a URL's second slash, so one is enough to tell."""
+    if scheme := re.match(r"[A-Za-z][\w+.:-]+:(?=/)", os.fspath(path)):
+        raise UsageError(
+            f"A path on a disk is needed here, and this is a URL ({scheme[0]}//...). Write to a local folder. "
+            "pillion.Mirror(url) copies a run to a bucket, and pillion.open(url) reads it there."
+        )
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def sync(descriptor: int) -> None:

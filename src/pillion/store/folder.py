@@ -25,7 +25,7 @@ _OWN_IN_ATTEMPT = {"events.jsonl", "events.index", "environment.json", "git.diff
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path)).absolute()
+        self.path = files.local(path)
         self.shown = os.fspath(path)
         """As the user wrote it, for messages."""
         self.checkpoints = self.path / "checkpoints"

@@ -17,13 +17,16 @@ HEARTBEAT = "heartbeat"
 STALE_AFTER = 30.0
 """Seconds without a beat after which a writer on another host counts as dead."""
 
+ABANDONED_AFTER = 600.0
+"""Seconds without a beat after which even its lock counts for nothing. NFSv3 keeps a dead client's for ever."""
+
 _PROBE_PATIENCE = 0.3
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, 524)  # the kernel's own ENOTSUPP, which Cray DVS lets out
 _held: set["RunLock"] = set()
 
 
 class RunLock:
-    """Taken when made. The lock file is never unlinked under a live run: that would let a second writer in."""
+    """Taken when made. The lock file is unlinked only once it is abandoned: else that would let a second writer in."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -31,8 +34,8 @@ class RunLock:
         _held.add(self)
         try:
             self._acquire()
-            stamp = {"host": socket.gethostname(), "pid": os.getpid()}
-            (folder / HEARTBEAT).write_text(json.dumps(stamp))
+            self._stamp = host, pid = socket.gethostname(), os.getpid()
+            (folder / HEARTBEAT).write_text(json.dumps({"host": host, "pid": pid}))
         except BaseException:
             self.close()
             raise
@@ -41,10 +44,16 @@ class RunLock:
         with contextlib.suppress(OSError):
             os.utime(self.folder / HEARTBEAT)
 
+    def is_lost(self) -> bool:
+        """Whether another start has taken this one for dead, as it may a job that was suspended."""
+        holder = _heartbeat(self.folder)
+        return bool(holder) and (holder.get("host"), holder.get("pid")) != self._stamp
+
     def release(self) -> None:
         if self in _held:
             with contextlib.suppress(OSError):
-                (self.folder / HEARTBEAT).unlink()
+                if not self.is_lost():
+                    (self.folder / HEARTBEAT).unlink()
             self.close()
 
     def close(self) -> None:
@@ -56,6 +65,11 @@ class RunLock:
         deadline = time.monotonic() + _PROBE_PATIENCE
         while (locked := _try_lock(self._descriptor, fcntl.LOCK_EX)) is False and time.monotonic() < deadline:
             time.sleep(0.01)
+        if locked is False and _is_abandoned(self.folder):
+            (self.folder / LOCK).unlink(missing_ok=True)
+            old, self._descriptor = self._descriptor, os.open(self.folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            os.close(old)
+            locked = _try_lock(self._descriptor, fcntl.LOCK_EX)
         if locked is False:
             raise self._refusal()
         # A fresh beat may be the last of a job that was just preempted elsewhere: wait to see which.
@@ -84,7 +98,7 @@ def is_held(folder: Path) -> bool:
         locked = _try_lock(descriptor, fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
-    return locked is False or _beating(folder, locks_work=locked is True)
+    return (locked is False and not _is_abandoned(folder)) or _beating(folder, locks_work=locked is True)
 
 
 def _try_lock(descriptor: int, mode: int) -> bool | None:
@@ -107,6 +121,14 @@ def _heartbeat(folder: Path) -> dict[str, Any]:
             return {**json.loads(file.read(4096)), "time": os.fstat(file.fileno()).st_mtime}
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """On this host, the kernel knows better."""
+    holder = _heartbeat(folder)
+    return (
+        bool(holder) and holder.get("host") != socket.gethostname() and time.time() - holder["time"] > ABANDONED_AFTER
+    )
 
 
 def _beating(folder: Path, *, locks_work: bool) -> bool:

@@ -15,7 +15,7 @@ from pillion.store.seal import claimed_format, holds, sealed
 
 NAME = "manifest.json"
 HASH = "xxh3_64"
-FEATURES = frozenset({"columns"})
+FEATURES = frozenset({"columns", "tables"})
 """Additions to the format that this reader knows. It refuses a manifest that lists another."""
 FEED = "feed:"
 """Starts the feature that names a newer way back into the data, which only a resume has to know."""
@@ -40,6 +40,8 @@ class Chunk(TypedDict):
     file: str
     key: str
     rank: NotRequired[Count]
+    checksum: NotRequired[str]
+    """Of an array on a mesh of only some ranks. It tells whether another mesh holds the same."""
 
 
 class ArrayRecord(TypedDict):
@@ -137,15 +139,22 @@ def _parse(data: bytes) -> Manifest:
     forms.require(manifest["labels"], _LABELS, "labels")
     if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
         raise ValueError("it names a file outside the checkpoint")
-    for part in manifest["parts"].values():
-        for version in (part, *part.get("ranks", {}).values()):
-            for key, array in version["arrays"].items():
-                if not _is_consistent(array, manifest["files"]):
-                    raise ValueError(f"its record of the array {key!r} is inconsistent")
+    check_parts(manifest["parts"], manifest["files"])
     return manifest
 
 
-def _is_consistent(array: ArrayRecord, known_files: dict[str, FileRecord]) -> bool:
+def check_parts(parts: dict[str, PartRecord], known_files: dict[str, FileRecord], *, whole: bool = True) -> None:
+    """Raises `ValueError`. Without `whole`, an array may lack chunks."""
+    checked = set()
+    for part in parts.values():
+        for version in (part, *part.get("ranks", {}).values()):
+            for key, array in version["arrays"].items():
+                if id(array["chunks"]) not in checked and not _is_consistent(array, known_files, whole=whole):
+                    raise ValueError(f"its record of the array {key!r} is inconsistent")
+                checked.add(id(array["chunks"]))  # the ranks of one mesh share the list
+
+
+def _is_consistent(array: ArrayRecord, known_files: dict[str, FileRecord], *, whole: bool) -> bool:
     shape, elements = array["shape"], 0
     for chunk in array["chunks"]:
         size = math.prod(chunk["shape"])
@@ -161,7 +170,8 @@ def _is_consistent(array: ArrayRecord, known_files: dict[str, FileRecord]) -> bo
             return False
         elements += size
     copies = len(array["chunks"]) if array["layout"] == "per_rank" else 1
-    return array["dtype"] in dtypes.KNOWN and bool(array["chunks"]) and elements == copies * math.prod(shape)
+    is_covered = bool(array["chunks"]) and elements == copies * math.prod(shape)
+    return array["dtype"] in dtypes.KNOWN and (is_covered or not whole)
 
 
 def _refuse_newer(manifest: Manifest, path: Path) -> None:

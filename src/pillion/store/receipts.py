@@ -1,7 +1,7 @@
 """Joins what each rank has written into one description of each part."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping
 
 from typing_extensions import TypedDict
 
@@ -11,33 +11,27 @@ from pillion.store.manifest import ArrayRecord, Chunk, FileRecord, PartRecord
 class Receipt(TypedDict):
     """A rank's word that its files are durable. Its arrays list only the chunks that it wrote."""
 
+    checkpoint: str
     files: dict[str, FileRecord]
     parts: dict[str, PartRecord]
     nonfinite: list[str]
     features: list[str]
 
 
-def merge(receipts: Sequence[Receipt]) -> dict[str, PartRecord]:
-    if len(receipts) == 1:
-        return receipts[0]["parts"]
-    names = dict.fromkeys(name for receipt in receipts for name in receipt["parts"])
-    return {
-        name: _part({rank: each["parts"][name] for rank, each in enumerate(receipts) if name in each["parts"]})
-        for name in names
-    }
+def merge(by_rank: Mapping[int, Mapping[str, PartRecord]]) -> dict[str, PartRecord]:
+    """The first rank that has a part describes it, and the others only where they differ."""
+    if len(by_rank) == 1:
+        return dict(*by_rank.values())
+    names = dict.fromkeys(name for parts in by_rank.values() for name in parts)
+    return {name: _part({rank: parts[name] for rank, parts in by_rank.items() if name in parts}) for name in names}
 
 
 def _part(versions: dict[int, PartRecord]) -> PartRecord:
-    shared: dict[str, dict[tuple[int, ...], Chunk]] = defaultdict(dict)
-    for version in versions.values():
-        for key, array in version["arrays"].items():
-            if array["layout"] != "per_rank":
-                for chunk in array["chunks"]:
-                    if 0 not in chunk["shape"] or 0 in array["shape"]:
-                        shared[key].setdefault(tuple(chunk["offset"]), chunk)
+    shared = _shared_chunks(versions)
 
     def whole(key: str, array: ArrayRecord) -> ArrayRecord:
-        return {**array, "chunks": list(array["chunks"] if array["layout"] == "per_rank" else shared[key].values())}
+        is_own = array["layout"] == "per_rank"
+        return {**array, "chunks": list(array["chunks"]) if is_own else shared.get(_identity(key, array), [])}
 
     (_, first), *others = versions.items()
     base = PartRecord(
@@ -47,10 +41,41 @@ def _part(versions: dict[int, PartRecord]) -> PartRecord:
         own = {}
         for key, array in version["arrays"].items():
             known = base["arrays"].get(key)
-            if known is None or any(known[field] != array[field] for field in ("layout", "shape", "dtype")):
+            if known is None or _form(known) != _form(array):
                 own[key] = whole(key, array)
             elif array["layout"] == "per_rank":
                 known["chunks"] += array["chunks"]
+            elif "traits" in array and shared.get(_identity(key, array), known["chunks"]) is not known["chunks"]:
+                own[key] = whole(key, array)
         if own or version["structure"] != base["structure"]:
             base.setdefault("ranks", {})[str(rank)] = PartRecord(structure=version["structure"], arrays=own)
     return base
+
+
+def _shared_chunks(versions: dict[int, PartRecord]) -> dict[Hashable, list[Chunk]]:
+    """By `_identity`. Meshes that hold the same values, as under data parallelism, get one and the same list."""
+    found: dict[tuple[Hashable, ...], dict[tuple[int, ...], Chunk]] = defaultdict(dict)
+    empty: dict[tuple[Hashable, ...], Chunk] = {}
+    for version in versions.values():
+        for key, array in version["arrays"].items():
+            for chunk in array["chunks"] if array["layout"] != "per_rank" else ():
+                if 0 in chunk["shape"]:
+                    empty.setdefault(_identity(key, array), chunk)
+                else:
+                    found[_identity(key, array)].setdefault(tuple(chunk["offset"]), chunk)
+    shared: dict[Hashable, list[Chunk]] = {identity: [chunk] for identity, chunk in empty.items()}
+    by_values: dict[Hashable, list[Chunk]] = {}
+    for identity, chunks in found.items():
+        *name_and_form, mesh = identity
+        values = None if mesh is None else frozenset((at, each.get("checksum")) for at, each in chunks.items())
+        shared[identity] = by_values.setdefault((*name_and_form, values), list(chunks.values()))
+    return shared
+
+
+def _identity(key: str, array: ArrayRecord) -> tuple[Hashable, ...]:
+    """The stages of a pipeline hold different arrays under the same names and offsets."""
+    return key, array["dtype"], *array["shape"], array.get("traits", {}).get("mesh")
+
+
+def _form(array: ArrayRecord) -> tuple[object, ...]:
+    return array["layout"], array["shape"], array["dtype"]

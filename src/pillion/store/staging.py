@@ -16,13 +16,19 @@ from pillion.store.late import LateCopies
 
 _TOUCH_AT_ONCE = 8 << 20
 _MADV_WIPEONFORK = 18
+_CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", ("anon", "shmem")),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+"""Version 2 and version 1: the mount, the limit, and the uses that the kernel cannot take back."""
 
 Pin = Callable[[Bytes], Callable[[], None]]
 """Page-locks memory for a device, and returns the call that undoes it."""
 
 
 class StagingMemory:
-    def __init__(self) -> None:
+    def __init__(self, ranks_on_host: int = 1) -> None:
+        self._ranks_on_host = ranks_on_host
         self._mapping: mmap.mmap | None = None
         self._memory: Bytes = np.empty(0, np.uint8)
         self._touched = 0
@@ -60,7 +66,7 @@ class StagingMemory:
         mapping, touched = self._mapping, self._touched
         self.release()
         size += min(size // 16, 64 << 20) + (1 << 16)  # headroom for state that grows a little with each save
-        if size - touched > 0.8 * available_memory():
+        if size - touched > 0.8 * available_memory() / self._ranks_on_host:  # all grow at the same moment
             return False
         if not (mapping and _extend(mapping, size)):
             try:
@@ -114,14 +120,17 @@ def _extend(mapping: mmap.mmap, size: int) -> bool:
     return True
 
 
-def available_memory() -> int:
+def available_memory(root: Path = Path("/")) -> int:
     """What the machine has free, or less under the limit of a container or a SLURM job."""
     free: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, StopIteration):
-        with open("/proc/self/cgroup") as groups:
-            own = Path("/sys/fs/cgroup" + next(line[3:].strip() for line in groups if line.startswith("0::")))
-        for group in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if version := _CGROUPS.get("memory" if "memory" in controllers.split(",") else controllers):
+                mount, limit, used = version
+                # A container sees its own group at the top of the mount, under whatever path it is listed.
+                for group in (root / mount / each.relative_to("/") for each in (Path(path), *Path(path).parents)):
+                    with contextlib.suppress(OSError, ValueError, KeyError):
+                        usage = dict(each.split() for each in (group / "memory.stat").read_text().splitlines())
+                        free = min(free, int((group / limit).read_text()) - sum(int(usage[each]) for each in used))
     return free

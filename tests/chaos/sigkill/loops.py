@@ -37,7 +37,7 @@ class Job:
 
     @property
     def ranks(self):
-        return 2 if self.loop == "ddp" else 1
+        return 3 if self.loop == "ddp" else 1
 
 
 def plugins(job, ema, evaluate):

@@ -1,4 +1,4 @@
-"""Two processes under `jax.distributed`, with two devices each."""
+"""Three processes under `jax.distributed`, with two devices each."""
 
 import functools
 import signal
@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pillion
+from pillion.store import tables
 from pillion.store.info import saved_behind
 from tests.harness import frozen, sigkill
 from tests.ranks import on_ranks, plain, under_pillion, values
@@ -26,12 +27,12 @@ def script(steps, run, here):
     @jax.jit
     def step(params, state, key):
         key, now = jax.random.split(key)
-        x = jax.random.normal(now, (3, 8))
+        x = jax.random.normal(now, (3, 12))
         loss, grads = jax.value_and_grad(lambda p: jnp.square(x @ p["w"] + p["b"] - 1).mean())(params)
         updates, state = ADAM.update(grads, state)
         return optax.apply_updates(params, updates), state, key, loss
 
-    params = jax.jit(lambda: {"w": jnp.ones((8, 2)), "b": jnp.zeros(2)}, out_shardings={"w": rows, "b": everywhere})()
+    params = jax.jit(lambda: {"w": jnp.ones((12, 2)), "b": jnp.zeros(2)}, out_shardings={"w": rows, "b": everywhere})()
     s = run.track(params=params, state=ADAM.init(params), key=jax.random.key(0))
     for index in run.steps(steps):
         s.params, s.state, s.key, loss = step(s.params, s.state, s.key)
@@ -41,17 +42,22 @@ def script(steps, run, here):
     return jax.jit(lambda tree: tree, out_shardings=everywhere)(s.params)
 
 
+def with_tables(*args, **kwargs):
+    tables.FROM_RANKS = 2
+    return under_pillion(*args, **kwargs)
+
+
 def test_kills_and_a_signal_change_nothing_and_one_process_can_go_on(path):
     train = functools.partial(script, 12)
-    expected = values(on_ranks(plain, train, join="jax"))
+    expected = values(on_ranks(plain, train, size=3, join="jax"))
     for at, how in [(4, sigkill), (7, die_in_the_next_save)]:
-        assert on_ranks(under_pillion, train, path, at, how=how, join="jax")[1].code == -signal.SIGKILL
-    on_ranks(under_pillion, train, path, 9, how=signal_myself, join="jax")
+        assert on_ranks(under_pillion, train, path, at, how=how, size=3, join="jax")[1].code == -signal.SIGKILL
+    on_ranks(with_tables, train, path, 9, how=signal_myself, size=3, join="jax")
     assert pillion.open(path).status == "paused"
-    outcomes = on_ranks(under_pillion, train, path, join="jax")
+    outcomes = on_ranks(under_pillion, train, path, size=3, join="jax")
     assert values(outcomes) == expected and outcomes[0].warnings == []
 
     weights = saved_behind(pillion.open(path).checkpoints()[-1]).part("params")["arrays"]["w"]
-    assert (weights["layout"], [chunk["offset"][0] for chunk in weights["chunks"]]) == ("sharded", [0, 2, 4, 6])
+    assert (weights["layout"], [chunk["offset"][0] for chunk in weights["chunks"]]) == ("sharded", [0, 2, 4, 6, 8, 10])
     assert frozen(pillion.open(path).load("params", framework="numpy")) == expected[0]
     assert values(on_ranks(under_pillion, train, path, size=1, join="jax")) == expected[:1]

@@ -336,7 +336,7 @@ def test_rollback_averaging_and_the_best_checkpoint_agree_and_survive_a_kill(kin
 def count_messages(rank, path):
     sent, counts, put = [], [], StoreChannel.put
     StoreChannel.put = lambda self, key, value: ("/status/" in key or sent.append(key), put(self, key, value))
-    StoreChannel.exchange = lambda self, numbers: sent.append("exchange")
+    StoreChannel.exchange = lambda self, *_: sent.append("exchange")
     with pillion.Run(path) as run:
         for step in run.steps(200):
             run.log(loss=1.0)

@@ -57,6 +57,11 @@ class Feed(ABC):
         """Whether a resume from here gets the data's fields back by running its code, and so needs no copy of them."""
         return False
 
+    @property
+    def left(self) -> int | None:
+        """The items still to come, where a resume has changed the length of the pass."""
+        return None
+
     @classmethod
     @abstractmethod
     def of(cls, source: Source) -> Self | None:

@@ -28,13 +28,15 @@ def samplers_of(data: Any) -> list[Any]:
 
 class SeekFeed(Feed):
     method, skips_for_free = "seek", True
-    form: ClassVar = {"done": int, "indices": FETCHES, "workers": Either(None, _WORKERS)}
+    form: ClassVar = {"done": int, "indices": FETCHES, "workers": Either(None, _WORKERS), "deal?": (int, int, int)}
 
     @classmethod
     def of(cls, source: Source) -> Self | None:
         if source.loader is None or source.loader.sampler is None:
             return None
-        return cls.over(source.loader, "", source)
+        feed = cls.over(source.loader, "", source)
+        feed.deal = source.loader.deal
+        return feed
 
     @classmethod
     def over(cls, driver: Loader, path: str, source: Source) -> Self:
@@ -48,12 +50,23 @@ class SeekFeed(Feed):
     def __init__(self, loader: Loader, watched: Slots, attributes: Slots) -> None:
         self._loader, self._attributes = loader, attributes
         self._indices = Recorder(watched)
-        self._done = 0
+        self._done = self._seen = 0
+        """`_seen` are the samples that all ranks had seen when the pass was last dealt out anew."""
+        self.deal: tuple[int, int] | None = None
+
+    @property
+    def left(self) -> int | None:
+        return sum(1 for _ in self._open()) - self._done if self._seen else None
 
     def start(self) -> Iterator[Any]:
         return map(self._count, self._loader.start(lambda: self._indices.begin(self._open, self._attributes)))
 
     def resume(self, position: dict[str, Any], rewind: Callable[[], None]) -> tuple[Iterator[Any], str | None]:
+        if self.deal and "deal" in position:
+            ranks, batch, self._seen = position["deal"]
+            if (ranks, batch) != self.deal:
+                self._seen += position["done"] * ranks * batch
+                return self.start(), _dealt_anew(ranks * batch, self.deal[0] * self.deal[1])
         self._done, indices = position["done"], position["indices"]
         self._indices.reopen(indices, self._open, self._attributes)
         # The sampler was ahead of the loop by the batches that the workers were prefetching.
@@ -64,11 +77,18 @@ class SeekFeed(Feed):
         return map(self._count, batches), None if same else problem
 
     def position(self) -> dict[str, Any]:
-        return {"done": self._done, "indices": self._indices.position(), "workers": self._loader.workers.get()}
+        deal = {"deal": (*self.deal, self._seen)} if self.deal else {}
+        return {"done": self._done, "indices": self._indices.position(), "workers": self._loader.workers.get(), **deal}
 
     def _open(self) -> Iterator[Any]:
-        return iter(self._loader.sampler)
+        return self._loader.rest(self._seen) if self._seen else iter(self._loader.sampler)
 
     def _count(self, batch: Any) -> Any:
         self._done += 1
         return batch
+
+
+def _dealt_anew(before: int, now: int) -> str:
+    if before == now:
+        return f"the global batch is still {now}, so each step has the same samples as before."
+    return f"the global batch was {before} and is now {now}. Each sample of the epoch is still seen once."

@@ -42,6 +42,10 @@ class Outline:
             )
         return None
 
+    def has_samples_of(self, before: "Outline") -> bool:
+        """Perhaps in batches of another size."""
+        return str(self.size).split()[0] == str(before.size).split()[0] and self.subset == before.subset
+
     def change_of_workers(self, before: "Outline") -> str | None:
         if self.workers == before.workers:
             return None

@@ -1,6 +1,7 @@
 """`jax.distributed`: its key-value store."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -25,7 +26,10 @@ class ClientChannel:
     def delete(self, key: str) -> None:
         self._client.key_value_delete(_flat(key))
 
-    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]] | None:
+    def collectives_begun(self) -> int:
+        return 0
+
+    def exchange(self, numbers: Sequence[float], near: Any = None) -> list[Sequence[float]] | None:
         return None  # `process_allgather` would narrow the numbers to 32 bits
 
 

@@ -1,7 +1,7 @@
 """JAX behind the framework protocol."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +49,9 @@ class Jax(Framework):
             return None
         own = [each for each in arrays.raw(array).addressable_shards if turn is None or each.replica_id == 0]
         return [Shard(tuple(span.start or 0 for span in each.index), each.data) for each in own]
+
+    def writers(self, array: Any, turn: int) -> Collection[int]:
+        return _first_holders(array.sharding, array.shape)
 
     def assemble(self, array: Any) -> Any:
         return (
@@ -113,6 +116,15 @@ class _PendingScalar(Pending):
 
 
 _copy = jax.jit(jnp.copy)
+
+
+@functools.lru_cache(1024)
+def _first_holders(sharding: Any, shape: tuple[int, ...]) -> set[int]:
+    """The processes that have replica 0 of this one's shards."""
+    first: dict[str, int] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        first.setdefault(str(index), device.process_index)
+    return {first[str(index)] for index in sharding.addressable_devices_indices_map(shape).values()}
 
 
 def _is_worth_reducing(array: jax.Array) -> bool:

@@ -14,6 +14,7 @@ from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
 from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
+from pillion.frameworks.torch.parallel import fsdp
 from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
 from pillion.group import Channel
 from pillion.store.staging import Pin
@@ -63,12 +64,14 @@ class Torch(Framework):
     def shards(self, array: Any, turn: int | None = None) -> list[Shard] | None:
         if not distributed.is_dtensor(array):
             return None
-        return distributed.own_shards(array) if turn is None else distributed.shards_to_write(array, turn)
+        is_own = turn is None or distributed.writer(array, turn) == torch.distributed.get_rank()
+        return distributed.own_shards(array) if is_own else []
 
-    def piece(self, gradient: Any, ranks: int) -> tuple[Any, float] | None:
-        if not distributed.is_dtensor(gradient):
-            return None
-        return distributed.local(gradient), distributed.share(gradient, ranks)
+    def writers(self, array: Any, turn: int) -> Collection[int]:
+        return () if (rank := distributed.writer(array, turn)) is None else (rank,)
+
+    def spans_ranks(self, array: Any) -> bool:
+        return distributed.is_dtensor(array) or hasattr(array, fsdp.SHARDED_OVER)
 
     def assemble(self, array: Any) -> Any:
         return array.full_tensor() if distributed.is_dtensor(array) else array
@@ -104,9 +107,8 @@ class Torch(Framework):
         return lambda: tensors.to_numpy(values).tobytes()
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
-        if any(map(distributed.is_dtensor, arrays)):  # one at a time, so that only one is ever gathered
-            return np.concatenate([norms.norms([self.assemble(each.detach())], order) for each in arrays])
-        return norms.norms(arrays, order)
+        is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return (norms.over_ranks if is_sharded else norms.norms)(arrays, order)
 
     def generator(self, value: Any) -> Slot | None:
         return _slot(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None

@@ -3,15 +3,18 @@
 import contextlib
 import signal
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from pillion.errors import warn
+from pillion.frameworks import selection
 from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import distributed, internals, loader, modules, nesting
+from pillion.frameworks.torch import internals, loader, modules, nesting
 from pillion.frameworks.torch.attributes import Attributes
 from pillion.frameworks.torch.module_attributes import ModuleAttributes
+from pillion.frameworks.torch.parallel import ddp, fsdp
 from pillion.frameworks.torch.stepping import UpdateCounter
 
 
@@ -28,6 +31,8 @@ class TorchHooks(FrameworkHooks):
         self._names: dict[int, str] = {}
         self._counters: dict[str, UpdateCounter] = {}
         self._loaders = loader.Loaders()
+        self._reducers = ddp.Reducers()
+        self._tracked_ids: set[int] = set()
         self._sigchld: Any = None
         self._skipped: list[Any] = []
 
@@ -43,8 +48,41 @@ class TorchHooks(FrameworkHooks):
             if (source := value if isinstance(value, torch.Tensor) else modules.unwrap(value)) is not None
         }
         self._names = {}
+        self._tracked_ids = {
+            id(each.owner if isinstance(each, selection.Attributes) else each) for each in named.values()
+        }
         for value in named.values():
             self._loaders.driver(value)
+
+    def start(self) -> None:
+        for reducer in self._find_reducers().values():
+            for state in reducer.counting_hook_states():
+                if id(state) not in self._tracked_ids:
+                    warn(
+                        f"The {type(state).__name__} of DDP's communication hook is not tracked, so a resume will not "
+                        "be exact. Before the loop, add: run.track(comm_hook=pillion.attrs(state))"
+                    )
+
+    def reducers(self) -> dict[str, Any]:
+        return self._reducers.state_dict()
+
+    def load_reducers(self, saved: Mapping[str, Any] | None, restore_again: Callable[[], object]) -> None:
+        found = self._find_reducers()
+        if saved is None and any(each.will_rebuild() for each in found.values()):
+            warn(
+                "This checkpoint was written by a pillion that did not save the layout of DDP's buckets. The next step "
+                "adds the ranks' gradients in another order, so this resume differs by rounding. Later ones will not."
+            )
+        pairs = [(each, saved[name]) for name, each in found.items() if saved and name in saved]
+        if sum(each.replay(state["order"]) for each, state in pairs):
+            restore_again()  # an optimizer may step in a hook of the backward pass
+        for each, state in pairs:
+            each.set_synced(state["has_synced"])
+
+    def device_array(self) -> Any:
+        sources = self._sources.values()
+        firsts = (each if isinstance(each, torch.Tensor) else next(each.parameters(), None) for each in sources)
+        return next((each for each in firsts if each is not None and not each.is_cpu), None)
 
     def updates(self) -> dict[str, int]:
         return {name: int(counter.count) for name, counter in self._counters.items() if not counter.is_blind}
@@ -64,7 +102,7 @@ class TorchHooks(FrameworkHooks):
             if isinstance(source, torch.Tensor):
                 found[prefix] = source
             else:
-                distributed.reshard(source)
+                fsdp.reshard(source)
                 inner = modules.named_parameters(source, remove_duplicate=False)
                 found.update((f"{prefix}.{name}", parameter) for name, parameter in inner.items())
         return found
@@ -83,7 +121,7 @@ class TorchHooks(FrameworkHooks):
         names, scales = self._names or self.names(), self._scales()
         fallback = (self.loss_scale() or 1.0) if of is not None and not scales else 1.0
         return [
-            Gradient(names.get(key) or f"parameter {index}", each.grad, scales.get(key, fallback))
+            Gradient(names.get(key) or f"parameter {index}", fsdp.gradient_of(each), scales.get(key, fallback))
             for index, (key, each) in enumerate(parameters.items())
             if each.requires_grad
         ]
@@ -112,9 +150,14 @@ class TorchHooks(FrameworkHooks):
     def close(self) -> None:
         self._watch_optimizers({})
         self._loaders.close()
+        self._reducers.close()
         if self._sigchld is not None:
             signal.signal(signal.SIGCHLD, self._sigchld)
             self._sigchld = None
+
+    def _find_reducers(self) -> dict[str, ddp.Reducer]:
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return self._reducers.find(self.names()) if has_ranks else {}
 
     def _watch_optimizers(self, tracked: dict[str, Any]) -> None:
         held = [inner for each in tracked.values() for inner in nesting.held(each).values()]

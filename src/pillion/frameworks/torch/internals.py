@@ -91,31 +91,6 @@ def outside_transforms(value: Any) -> Iterator[Any]:
         yield pytree().tree_map_only(torch.Tensor, unwrapped, value)
 
 
-# Several processes
-
-
-def default_store() -> Any:
-    """The key-value store that the ranks met through. Older releases have no `get_group_store`."""
-    with needed_to(torch, "reach the other ranks"):
-        return torch.distributed.distributed_c10d._get_default_store()
-
-
-def local_tensor(dtensor: Any) -> torch.Tensor:
-    """`to_local` goes through autograd, or else needs a change of the grad mode for each tensor."""
-    try:
-        return dtensor._local_tensor
-    except AttributeError:
-        with torch.no_grad():
-            return dtensor.to_local()
-
-
-def shard_offset(dtensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard begins, as `torch.distributed.checkpoint` asks for it."""
-    with needed_to(torch, "save or restore a DTensor"):
-        (chunk,) = dtensor.__create_chunk_list__()
-        return tuple(chunk.offsets)
-
-
 # Modules
 
 

@@ -14,7 +14,7 @@ from pillion.errors import UsageError, warn
 from pillion.frameworks import fields, generators
 from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
 from pillion.frameworks.generators import Slots, States
-from pillion.frameworks.torch import internals, pool, workers
+from pillion.frameworks.torch import dealing, internals, pool, workers
 
 _KNOWN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _PERSISTENT: "weakref.WeakKeyDictionary[DataLoader[Any], Driver]" = weakref.WeakKeyDictionary()
@@ -97,6 +97,13 @@ class Driver:
     def bookmark(self) -> Slot | None:
         asks = self.sampler is None and (hasattr(self.loader, "state_dict") or not self.loader.num_workers)
         return Slot(self._get_bookmark, self._set_bookmark) if asks else None
+
+    @property
+    def deal(self) -> tuple[int, int] | None:
+        return dealing.deal_of(self.sampler)
+
+    def rest(self, seen: int) -> Iterator[Any]:
+        return dealing.rest(self.sampler, seen)
 
     def start(self, indices: pool.Indices | None = None, done: int | None = None) -> Iterator[Any]:
         self.stop()

@@ -11,6 +11,7 @@ from pillion.errors import listing, warn
 from pillion.frameworks.base import Planner, Thunk
 from pillion.frameworks.torch import attributes, internals
 from pillion.frameworks.torch.attributes import Attributes
+from pillion.frameworks.torch.parallel import fsdp
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) | internals.DERIVED_ATTRIBUTES
 _SOURCES = ("_orig", "_v")
@@ -85,6 +86,8 @@ class ModuleAttributes:
 
 
 def _values(module: nn.Module) -> dict[str, Any]:
+    if type(module).__name__ == fsdp.FLAT_WRAPPER:  # it sets itself up anew at its first call
+        return {}
     return {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
 
 

@@ -8,10 +8,11 @@ import torch
 import xxhash
 from torch import nn
 
-from pillion.errors import listing
+from pillion.errors import listing, warn
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedArray, SavedObject, Thunk
 from pillion.frameworks.selection import Trainable
 from pillion.frameworks.torch import distributed, gradients, internals, tensors
+from pillion.frameworks.torch.parallel import fsdp
 from pillion.frameworks.torch.values import adopt
 from pillion.store import dtypes
 
@@ -64,6 +65,11 @@ class ModuleAdapter(Adapter):
     def with_extras(self, value: Any, context: Context) -> tuple[Any, Any]:
         view, hooks = ModuleView(value), context.hooks_of("torch")
         state = view.state()
+        if fsdp.holds_back_gradients(view.module):
+            warn(
+                "FSDP holds gradients that it has not yet reduced, and a checkpoint leaves them out, so a resume from "
+                "here is not exact. Keep the accumulation inside one step, with run.batches(..., accumulate=k)."
+            )
         swapped = [name for name in state if id(view.entries[name]) in hooks.scored] if hooks.scored else []
         # Readers get the weights that earned the score, and a resume those that training goes on with.
         trained = {name: state[name] for name in swapped}
@@ -71,6 +77,7 @@ class ModuleAdapter(Adapter):
         return state, {
             "evaluating": [name for name, module in view.modules.items() if not module.training],
             "buffers": {name: _detached(buffer) for name, buffer in view.unlisted_buffers().items()},
+            "listed_buffers": [name for name, item in view.entries.items() if id(item) not in view.owned],
             "fingerprints": view.fingerprints,
             "lazy": view.lazy,
             "class": "{0.__module__}:{0.__qualname__}".format(type(view.modules[""])),  # without its wrappers
@@ -126,7 +133,8 @@ class ModuleView:
         module = unwrap(value)
         assert module is not None
         self.module, self.plain = module, plain_names(module)
-        self.raw = module.state_dict(keep_vars=True)
+        self._is_flat = bool(fsdp.flat_units(module))
+        self.raw = fsdp.local_state(module) if self._is_flat else module.state_dict(keep_vars=True)
         self.entries = {self.plain(name): item for name, item in self.raw.items()}
         self.parameters = {self.plain(name): item for name, item in module.named_parameters()}
         self.owned = set(map(id, self.parameters.values()))
@@ -159,7 +167,9 @@ class ModuleView:
 
     def check_frozen(self, saved: dict[str, str], planner: Planner) -> None:
         for name, expected in saved.items():
-            if (self.fingerprints.get(name) or fingerprint_of(self.entries[name])) != expected:
+            item = self.entries[name]
+            # Format 1 began with a fingerprint of each rank's own shard.
+            if (self.fingerprints.get(name) or fingerprint_of(item)) != expected != _local_fingerprint(item):
                 raise planner.mismatch("is frozen and was not saved, and the script now loads other values", name)
 
     def plan_entry(self, name: str, saved: Any, planner: Planner) -> Thunk:
@@ -181,6 +191,10 @@ class ModuleView:
                 self.set_buffer(name, item)
             elif name not in self.lazy and _is_reshaped(live, item):
                 adopt(self.entries[name], item)
+        if self._is_flat:
+            for name, child in fsdp.with_extra_state(self.module).items():
+                child.set_extra_state(restored[self.plain(name)])
+            return
         current = self.module.state_dict(keep_vars=True)
         loaded = OrderedDict((name, restored[plain]) for name in current if (plain := self.plain(name)) in restored)
         internals.set_versions(loaded, internals.versions_of(current))
@@ -206,10 +220,13 @@ class ModuleView:
             if item.requires_grad:
                 selection.saved.add(name)
             elif version != (now := (writes, item.dtype, id(item))) or writes is None:
-                selection.frozen[name] = now, fingerprint_of(item)
-                if fingerprint not in (None, selection.frozen[name][1]):
+                selection.frozen[name] = now, _local_fingerprint(item)
+                if fingerprint is None:  # at `track`, which all ranks are in
+                    is_whole = not distributed.is_dtensor(item)
+                    selection.fingerprints[name] = selection.frozen[name][1] if is_whole else fingerprint_of(item)
+                elif fingerprint != selection.frozen[name][1]:
                     selection.saved.add(name)
-        return {name: mark for name, (_, mark) in selection.frozen.items() if name not in selection.saved}
+        return {name: mark for name, mark in selection.fingerprints.items() if name not in selection.saved}
 
 
 def _is_reshaped(live: Any, item: Any) -> bool:
@@ -218,16 +235,21 @@ def _is_reshaped(live: Any, item: Any) -> bool:
 
 
 def _detached(item: Any) -> Any:
-    return item.detach() if isinstance(item, torch.Tensor) else item
+    return fsdp.like(item, item.detach()) if isinstance(item, torch.Tensor) else item
 
 
-def fingerprint_of(tensor: torch.Tensor) -> str:
+def fingerprint_of(tensor: Any) -> str:
+    """The same however a DTensor is sharded. All its ranks call this."""
+    return _local_fingerprint(tensor.detach().full_tensor() if distributed.is_dtensor(tensor) else tensor)
+
+
+def _local_fingerprint(tensor: torch.Tensor) -> str:
     digest = xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if distributed.is_dtensor(tensor):
-        digest.update(fingerprint_of(distributed.local(tensor)).encode())
+        digest.update(_local_fingerprint(distributed.local(tensor)).encode())
     elif hasattr(tensor, "__tensor_flatten__"):  # quantised weights wrap plain tensors
         for name in tensor.__tensor_flatten__()[0]:
-            digest.update(fingerprint_of(getattr(tensor, name)).encode())
+            digest.update(_local_fingerprint(getattr(tensor, name)).encode())
     else:
         digest.update(dtypes.as_bytes(tensors.to_numpy(tensor)).data)
     return digest.hexdigest()

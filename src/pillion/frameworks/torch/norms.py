@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.torch import internals, tensors
+from pillion.frameworks.base import careful_norm
+from pillion.frameworks.torch import distributed, internals, tensors
 
 _WORTH_A_DOT, _WORTH_TWO_KERNELS = 1 << 14, 1 << 21
 """Elements of one tensor, and of all. With fewer, fetching a second kernel's code costs more than it saves."""
@@ -41,6 +43,19 @@ def norms(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:
     if math.inf in found:  # the squares of finite values can overflow
         found = [_scaled_norm(dense[index], order) if each == math.inf else each for index, each in enumerate(found)]
     return np.array(found, np.float64)
+
+
+def over_ranks(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:
+    """Of whole tensors, from their shards' norms. Only the ranks that hold a tensor take part for it."""
+    found = norms([distributed.local(distributed.summed(each)) for each in arrays], order)
+    spread: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, array in enumerate(arrays):
+        spread[distributed.groups_over(array)].append(index)
+    for groups, indices in spread.items():
+        for group in groups:
+            by_rank = np.array(distributed.gathered(found[indices].tolist(), group, arrays[indices[0]]))
+            found[indices] = [careful_norm(each, order) for each in by_rank.T]
+    return found
 
 
 def _scaled_norm(array: torch.Tensor, order: float) -> float:

@@ -179,6 +179,8 @@ class OptimizerAdapter(Adapter):
 
 
 def _has_own_format(optimizer: Optimizer) -> bool:
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        return False  # its own needs all ranks' moments gathered, and the optimizer inside has this rank's
     return (
         getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict
         or getattr(type(optimizer), "load_state_dict", None) is not Optimizer.load_state_dict

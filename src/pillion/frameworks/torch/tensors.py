@@ -53,13 +53,13 @@ def _any_spec(tensor: torch.Tensor) -> ArraySpec:
         raise Untrackable("is on the meta device and has no values. Materialise it before track")
     if tensor.dtype not in _NAMES or tensor.is_nested or tensor.layout is not torch.strided:
         raise Untrackable(f"is a tensor that pillion cannot store ({tensor.dtype}, {tensor.layout}). Track a dense one")
+    traits: dict[str, Any] = {} if tensor.is_cpu else {"device": tensor.device.type}
     if distributed.is_dtensor(tensor):
-        distributed.require_whole_values(tensor)
+        traits |= distributed.traits(tensor)
     elif type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
         raise Untrackable(
             f"is a {type(tensor).__name__}, which wraps other tensors. If it is frozen, use pillion.trainable(model)"
         )
-    traits: dict[str, Any] = {} if tensor.is_cpu else {"device": tensor.device.type}
     if not tensor.is_contiguous():
         # Kernels can round differently on another layout, and fused optimizers insist on the parameter's.
         traits["dim_order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
@@ -123,7 +123,8 @@ def from_bytes(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.T
 def build(saved: SavedArray, like: Any = MISSING) -> torch.Tensor:
     spec = saved.spec
     if distributed.is_dtensor(like) and like.shape == spec.shape:
-        return overwrite(saved, torch.empty_like(like.detach(), dtype=getattr(torch, spec.dtype)))
+        partial = spec.traits.get("partial", ())
+        return overwrite(saved, distributed.empty_like(like, getattr(torch, spec.dtype), partial))
     device = like.device if isinstance(like, torch.Tensor) and "device" in spec.traits else _home(spec)
     order = spec.traits.get("dim_order", range(len(spec.shape)))
     with torch.inference_mode(False):

@@ -70,11 +70,6 @@ def find(folder: RunFolder, group: Group) -> ResumeSource:
         source.warnings.append(f"By step {ruined[0].step}, {arrays} had turned non-finite, so the run {start}.")
     elif source.latest is None and (lost := lineage.last_saved(folder)):
         source.warnings.append(f"{folder.checkpoints / lost} was saved and is gone, so the run {start}.")
-    if source.latest and (before := source.latest.checkpoint.manifest["world_size"]) != group.size:
-        source.warnings.append(
-            f"The run was saved on {before} ranks and resumes on {group.size}. The weights and moments are the same, "
-            "but the data order and the random numbers are not exact from here on."
-        )
     _find_earlier_phases(folder, source, names, group)
     source.parent, source.epilogue = on_main(group, "parent", lambda: _find_parent(folder, source.latest))
     return source

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pillion.errors import StateMismatch, listing
+from pillion.frameworks import generators
 from pillion.frameworks.base import MISSING
-from pillion.run.checkpoints import edits
+from pillion.group import Group
+from pillion.run.checkpoints import edits, rank_count
 from pillion.run.checkpoints.find import ResumeSource
 from pillion.run.checkpoints.restored import Restored
 from pillion.run.checkpoints.run_state import ResumePoint, RunState
@@ -13,6 +15,8 @@ from pillion.run.cursor import Budget
 from pillion.run.record.notices import Notices
 from pillion.state import config
 from pillion.state.tracked import Tracked
+
+_SAME_COUNT = "each rank goes on at the same batch count of its pass, so samples may be skipped or seen twice."
 
 
 class Resume:
@@ -23,13 +27,13 @@ class Resume:
     """
 
     def __init__(
-        self, source: ResumeSource, run_state: RunState, tracked: Tracked, notices: Notices, rank: int,
+        self, source: ResumeSource, run_state: RunState, tracked: Tracked, notices: Notices, group: Group,
         allow_change: Sequence[str], config_changed: bool,
     ) -> None:  # fmt: skip
         self._source, self._run_state, self._tracked, self._notices = source, run_state, tracked, notices
         self._allow_change, self._config_changed = allow_change, config_changed
-        self._cursor = run_state.cursor
-        self._restored = Restored(tracked, rank)
+        self._cursor, self._group = run_state.cursor, group
+        self._restored = Restored(tracked, group.rank)
         self._phases = len(source.latest.cursor().phases) if source.latest else 0
         self._phase = 0
         """The phase that the script's next outermost loop is expected to repeat."""
@@ -49,6 +53,8 @@ class Resume:
             parts = tracked.add(things, of_plugin=of_plugin)
             built = {name: edits.settings(name, part, things[name]) for name, part in parts.items()}
             saved = self._saved_names(point, things) if point else []
+            if point:
+                rank_count.require_shared_weights(point.checkpoint, saved, self._group.size, self._allow_change)
             tracked.note_set_up(parts, built, point.own if point else None)
             restored = self._restored.at_track(point, saved) if point else {}
         for name, now in restored.items():
@@ -90,6 +96,8 @@ class Resume:
         if self._phase == self._phases:
             self._warn_about_untracked(latest)
             self.has_caught_up = spent or not cursor.in_epoch
+            if self.has_caught_up:
+                self._warn_about_ranks(None)
         return True
 
     def rewind_epoch(self) -> None:
@@ -109,11 +117,15 @@ class Resume:
         run_state, latest = self._run_state, self._source.latest
         assert latest and run_state.data_pass
         taken_up = self._cursor.to_dict()  # with the budget that the script gives now
+        problem = None
         if (position := latest.read("pass", self._tracked, None)) is not None:
             run_state.data_state.forget_assumptions()
             run_state.rewind(-1)  # the start of the interrupted pass
-            if problem := run_state.data_pass.resume(position):
-                self._notices.data_not_exact(problem)
+            problem = run_state.data_pass.resume(position)
+        if not self._source.has_ranks(self._group.size):
+            self._warn_about_ranks(problem or (position and _SAME_COUNT))
+        elif problem:
+            self._notices.data_not_exact(problem)
         self._restore(latest, data_state=False)
         self._cursor.load(taken_up | {"step": self._cursor.step, "batch": self._cursor.batch})
 
@@ -124,7 +136,11 @@ class Resume:
 
     def _restore(self, point: ResumePoint, *, data_state: bool = True) -> None:
         edited = self._restored.again(point)
+        for hooks in self._tracked.framework_hooks():
+            hooks.load_reducers(point.own.get("reducers"), lambda: self._restored.again(point))
         self._run_state.load(point, data_state=data_state)
+        # A new rank has none saved, and keeps its own through the epoch's head, which runs with rank 0's.
+        point.own["generators"] = point.own["generators"] or generators.global_states()
         if edited:
             # A `run.once` around the edit has had no effect, and should still be there when the user moves it.
             self._run_state.once &= self._source.once()
@@ -139,8 +155,13 @@ class Resume:
             )
         return [name for name in things if name in there]
 
+    def _warn_about_ranks(self, data: str | None) -> None:
+        if (latest := self._source.latest) and not self._source.has_ranks(self._group.size) and self._group.rank == 0:
+            self._notices.warn_once(rank_count.warning(latest.checkpoint, self._group.size, data))
+
     def _warn_about_untracked(self, point: ResumePoint) -> None:
-        dropped = [name for name in point.checkpoint.parts if name not in self._tracked.things]
+        names = point.own.get("names", point.checkpoint.parts)  # another rank may track other parts
+        dropped = [name for name in names if name not in self._tracked.things]
         if dropped := [name for name in dropped if not config.is_allowed(name, self._allow_change)]:
             self._notices.warn(
                 f"The checkpoint holds {listing(dropped)}, which the script no longer tracks: it is not restored, and "

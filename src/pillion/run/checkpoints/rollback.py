@@ -19,7 +19,7 @@ from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
 
 def go_back(tracked: Tracked, checkpoint: SavedCheckpoint, rank: int, plugins: dict[str, Any]) -> dict[str, Any]:
     """Changes all or nothing. Returns the states that the plugins had there; `plugins` has their present ones."""
-    checkpoint.verify()
+    checkpoint.verify_share(rank)
     parts = {name: part for name, part in tracked.encode().items() if name in checkpoint.parts}
     own = {name: part for name, part in parts.items() if name not in tracked.of_plugins}
     trained = {array.path[0] for _, array in health.watched(own)}

@@ -59,6 +59,7 @@ class Saver:
     notices: Notices
     group: Group
     attempt: int
+    staging: StagingMemory
     resumed_from: SavedCheckpoint | None
     labels: Callable[[Kind], dict[str, Any]]
     on_saved: Callable[[SavedCheckpoint], None]
@@ -73,14 +74,14 @@ class Saver:
         """Saves begun in this attempt."""
         self.health, self.clock = Health(self.resumed_from, self.group.rank), SaveClock(time.monotonic(), 0.0)
         self.retry_at, self._backoff = math.inf, 0.0
-        self._staging, self._abandoned = StagingMemory(), threading.Event()
+        self._abandoned = threading.Event()
         self._thread: threading.Thread | None = None
         self._undelivered: deque[tuple[Kind, SavedCheckpoint | Exception]] = deque()
 
     def prepare(self, parts: Mapping[str, Part]) -> int:
         """Gets the staging memory ready. Returns the bytes that this rank is expected to write."""
         in_use = self._thread is not None and self._thread.is_alive()
-        return snapshot.prepare(parts, None if in_use else self._staging, self.group)
+        return snapshot.prepare(parts, None if in_use else self.staging, self.group)
 
     def save(self, kind: Kind, labels: Mapping[str, Any] | None = None) -> None:
         """Returns as soon as the state is copied."""
@@ -89,9 +90,14 @@ class Saver:
             self.retry_at = math.inf
 
     def copy(
-        self, kind: Kind, labels: Mapping[str, Any] | None = None, *, alone: bool = False, step: int | None = None
+        self,
+        kind: Kind,
+        labels: Mapping[str, Any] | None = None,
+        *,
+        is_tentative: bool = False,
+        step: int | None = None,
     ) -> PendingSave:
-        """Waits for the save in flight, whose memory this one reuses. With `alone`, it waits for no other rank."""
+        """Waits for the save in flight, whose memory this one reuses. A tentative one may never be written."""
         cursor, step = self.state.cursor, self.state.stamp if step is None else step
         labels = _checked({**(labels or {}), **self.labels(kind)})
         self.wait()
@@ -109,8 +115,10 @@ class Saver:
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
         with files.without_collection():
-            copied = snapshot.Snapshot(self.run_state.encode(kind), self._staging, self.health, self.group, alone=alone)
-        if alone and not copied.copied:  # the script goes on before this one is written
+            copied = snapshot.Snapshot(
+                self.run_state.encode(kind), self.staging, self.health, self.group, at_once=is_tentative
+            )
+        if is_tentative and not copied.copied:  # the script goes on before this one is written
             copied.spill(self.pruner.root)
         blocked = time.monotonic() - began
         self.clock = SaveClock(began + blocked, max(blocked, self.clock.cost))
@@ -184,7 +192,7 @@ class Saver:
         if abandon:
             self._abandoned.set()
         self.wait()
-        self._staging.release()
+        self.staging.release()
 
     def _take_failure(self) -> Exception | None:
         """Waits for the save in flight. If it fails, the caller deals with that in place of `deliver`."""

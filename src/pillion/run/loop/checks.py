@@ -1,7 +1,8 @@
 """`run.check`, and the loss and gradients that it shows to the plugins."""
 
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -37,7 +38,8 @@ class Checks:
     def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
         update = self._pending(loss, of, grad_norm)
         reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
-        if self.group.size > 1 and any(failed for (failed,) in self.group.exchange([bool(reasons)])):
+        votes = self.group.exchange([bool(reasons)], self.tracked.device_array()) if self.group.size > 1 else ()
+        if any(failed for (failed,) in votes):
             reasons = reasons or ["a plugin on another rank refused it"]
         if reasons:
             for hooks in self.tracked.framework_hooks():
@@ -123,42 +125,35 @@ class SharedUpdate(PendingUpdate):
     def __init__(self, group: Group, tracked: Tracked, loss: Any, of: Any, grad_norm: Any) -> None:
         super().__init__(tracked, collectives.whole(loss), of, collectives.whole(grad_norm))
         self._group = group
-        self._shares: dict[str, float] = {}
         self._totals: dict[float, float | None] = {}
-        self._whole_norms: dict[float, dict[str, float]] = {}
 
     @cached_property
     def loss(self) -> float | None:
         given = self._loss is not None
         own = float(to_number(self._loss, "The loss given to run.check")) if given else 0.0
-        terms = [(value, weight) for value, weight in self._group.exchange([own, float(given)])]
+        terms = [(value, weight) for value, weight in self._exchange([own, float(given)])]
         return collectives.average(terms) if any(weight for _, weight in terms) else None
 
     def norm(self, order: float = 2) -> float | None:
-        """The largest of the ranks' norms, which differ while gradients are accumulated without syncing."""
+        """Over all stages of a pipeline. A stage's ranks differ while they accumulate, and the largest counts."""
         if order not in self._totals:
             own = super().norm(order)
-            largest = float(np.max(self._group.exchange([-1.0 if own is None else own])))
-            self._totals[order] = None if largest < 0 else largest
+            stages: dict[float, list[float]] = {}
+            for norm, stage in self._exchange([-1.0 if own is None else own, self._stage(own)]):
+                if not norm < 0:
+                    stages.setdefault(stage, []).append(norm)
+            largest = np.array([np.max(each) for each in stages.values()])
+            self._totals[order] = careful_norm(largest, order) if stages else None
         return self._totals[order]
 
-    def norms(self, order: float = 2) -> dict[str, float]:
-        if order not in self._whole_norms:
-            found = dict(super().norms(order))
-            if self._shares:
-                pieces = np.array(self._group.exchange([found[name] for name in self._shares]))
-                weights = np.array(list(self._shares.values())) ** (1 / order)
-                found.update(zip(self._shares, (np.linalg.norm(pieces, order, axis=0) * weights).tolist(), strict=True))
-            self._whole_norms[order] = found
-        return self._whole_norms[order]
+    def _stage(self, norm: float | None) -> int:
+        """Equal on ranks that hold the same gradients. Sharded ones are in sync, so another norm is another stage's."""
+        if self._grad_norm is not None:
+            return 0
+        arrays = [(framework, each) for each in self.gradients().values() if (framework := registry.of_array(each))]
+        if any(framework.spans_ranks(each) for framework, each in arrays):
+            return zlib.crc32(repr(norm).encode())
+        return zlib.crc32(" ".join(each.name for each in self._gradients).encode())
 
-    @cached_property
-    def _gradients(self) -> list[Gradient]:
-        """With each sharded gradient replaced by this rank's piece, where the framework needs that."""
-        found = []
-        for gradient in super()._gradients:
-            framework = registry.of_array(gradient.array)
-            if framework and (piece := framework.piece(gradient.array, self._group.size)):
-                gradient, self._shares[gradient.name] = gradient._replace(array=piece[0]), piece[1]
-            found.append(gradient)
-        return found
+    def _exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        return self._group.exchange(numbers, self._tracked.device_array())

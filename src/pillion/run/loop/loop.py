@@ -33,7 +33,7 @@ from pillion.run.hooks import Hooks
 from pillion.run.inbox import Inbox
 from pillion.run.loop import misuse
 from pillion.run.loop.plugin_view import PluginView
-from pillion.run.ranks.meetings import Meetings
+from pillion.run.ranks.agreement import Agreement
 from pillion.run.record.metrics import Window
 from pillion.run.record.notices import Notices
 from pillion.run.signals import Signals
@@ -73,7 +73,7 @@ class Loop:
     hooks: Hooks
     view: PluginView
     inbox: Inbox
-    meetings: Meetings | None
+    agreement: Agreement | None
     window: Window
     notices: Notices
     auditor: Auditor
@@ -87,7 +87,6 @@ class Loop:
 
     entered: list[Budget] = field(default_factory=list, init=False)
     """The outermost loops that the script has come to in this attempt."""
-    has_trained: bool = field(default=False, init=False)
     ended_by_break: bool = field(default=False, init=False)
     """Whether the script left its last outermost loop by `break`."""
 
@@ -188,7 +187,7 @@ class Loop:
         state.previous = cursor.step, cursor.epoch
         if cursor.step >= self.startup_checks.review_at:
             self.startup_checks.review()
-        if self.inbox.has_news or self.meetings or self.saver.retry_at < math.inf:
+        if self.inbox.has_news or self.agreement or self.saver.retry_at < math.inf:
             self._act_on_requests()
         return not cursor.is_spent(cursor.phases[-1].budget)
 
@@ -196,14 +195,12 @@ class Loop:
         cursor, inbox, saver = self._cursor, self.inbox, self.saver
         inbox.clear_news()
         self.notices.give_waiting()
-        saver.deliver(bad_ones=self.meetings is None)
+        saver.deliver(bad_ones=self.agreement is None)
         if time.monotonic() >= saver.retry_at:
             inbox.ask(save=True)
-        if self.meetings is None:
+        if self.agreement is None:
             requests = inbox.take()
-        elif agreed := inbox.take_together(
-            self.meetings, bad_save=saver.has_bad_save(), is_last=cursor.is_spent(cursor.budget)
-        ):
+        elif agreed := self.agreement.take(bad_save=saver.has_bad_save()):
             requests = agreed
         else:
             return
@@ -266,7 +263,7 @@ class Loop:
         """From here on, every step is new."""
         state = self.state
         state.stage, state.previous = BETWEEN_STEPS, (self._cursor.step, self._cursor.epoch)
-        self.has_trained, self.ended_by_break = True, False
+        state.has_trained, self.ended_by_break = True, False
         self.signals.install()
         self.window.logged_before.clear()
         self.tracked.start_training(self.view.checks.before_update if self.hooks.on_update else None)
@@ -355,10 +352,13 @@ class Loop:
 
     def _open_pass(self) -> None:
         assert self._batches
-        length = self.run_state.open_pass(self._batches.data, resumed=self.view.resumed).length
-        self.state.steps_in_pass = None if length is None else -(-length // (self._batches.accumulate or 1))
+        data = self.run_state.open_pass(self._batches.data, resumed=self.view.resumed)
+        per_step = self._batches.accumulate or 1
+        self.state.steps_in_pass = None if data.length is None else -(-data.length // per_step)
         if self.state.stage is CATCHING_UP:
             self.resume.seek()
+            if (left := data.left) is not None:
+                self.state.steps_in_pass = self._cursor.batch - (-left // per_step)
             self.window.discard()
             self._start_training()
         else:
@@ -366,7 +366,7 @@ class Loop:
             self.run_state.note_rewind_point()
 
     def _end_pass(self) -> None:
-        self.state.steps_in_pass = None
+        self.state.steps_in_pass, self.state.last_pass = None, (self.state.last_pass[0] + 1, self._cursor.step)
         self.run_state.end_pass()
 
     def _is_inner_loop(self) -> bool:
@@ -396,7 +396,7 @@ class Loop:
                 if cursor.budget.loop == "epochs" and cursor.in_epoch:
                     cursor.end_epoch()
                 self.run_state.close_pass()
-                left.save = self.saver.copy("final", alone=True)  # an exception may have hit this rank only
+                left.save = self.saver.copy("final", is_tentative=True)
         except Exception as error:
             left.error = left.error or error
         finally:

@@ -22,6 +22,7 @@ from pillion.run.hooks import Hooks
 from pillion.run.inbox import Inbox
 from pillion.run.loop.checks import Checks
 from pillion.run.ranks import collectives
+from pillion.run.ranks.stalls import Stalls
 from pillion.run.record.metrics import Window
 from pillion.run.record.notices import Notices
 from pillion.run.record.writer import NoJournal
@@ -42,6 +43,8 @@ class Internals(NamedTuple):
     journal: Journal | NoJournal
     run_state: RunState
     notices: Notices
+    inbox: Inbox
+    stalls: Stalls | None
 
 
 class PluginView:
@@ -50,7 +53,7 @@ class PluginView:
     def __init__(
         self, folder: RunFolder, run_id: str, config: dict[str, Any], resumed: bool, group: Group, state: LoopState,
         run_state: RunState, tracked: Tracked, hooks: Hooks, inbox: Inbox, window: Window,
-        journal: Journal | NoJournal, notices: Notices, saver: Saver, resume: Resume,
+        journal: Journal | NoJournal, notices: Notices, saver: Saver, resume: Resume, stalls: Stalls | None,
     ) -> None:  # fmt: skip
         self.path, self.id, self.config, self.resumed, self.is_main = (
             folder.path,
@@ -61,7 +64,7 @@ class PluginView:
         )
         self.plugins: Sequence[Any] = tuple(hooks.plugins)
         self.recovers = bool(hooks.on_diverge)
-        self.internals = Internals(group, state, tracked, journal, run_state, notices)
+        self.internals = Internals(group, state, tracked, journal, run_state, notices, inbox, stalls)
         self.checks = Checks(self, state, tracked, hooks, group, inbox.wake)
         self._group, self._state, self._tracked, self._journal = group, state, tracked, journal
         self._folder, self._cursor, self._run_state, self._hooks = folder, state.cursor, run_state, hooks

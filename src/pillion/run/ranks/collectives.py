@@ -9,9 +9,9 @@ from pillion.group import Group, gather
 from pillion.run.record.metrics import Mean, Sum, to_number
 
 
-def mean(group: Group, value: Any, name: str) -> float:
+def mean(group: Group, value: Any, name: str, near: Any) -> float:
     own = float(to_number(whole(value), name))
-    return average([(numbers[0], 1.0) for numbers in group.exchange([own])])
+    return average([(numbers[0], 1.0) for numbers in group.exchange([own], near)])
 
 
 def combine_scores(group: Group, metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,9 @@ JOIN_TIMEOUT = 600.0
 HURRIED_TIMEOUT = 4.0
 """Seconds of silence after which a rank counts as dead, once this process is on its way out."""
 
+UNEVEN = "uneven"
+"""The key under which rank 0 posts that the ranks take uneven steps."""
+
 _STATUS_EVERY = 0.5
 _runs = itertools.count()
 
@@ -70,8 +73,8 @@ class KeyValueGroup:
         for rank in range(1, self.size):
             values.append(self._await(f"{key}/{rank}", rank, topic))
             self.delete(f"{key}/{rank}")
-        # Each rank has now come past the last broadcast on this topic.
-        self.delete(f"broadcast/{topic}/{self._calls[f'broadcast/{topic}']}")
+        while self._calls[f"deleted/{topic}"] < self._calls[f"broadcast/{topic}"]:  # each rank has come past these
+            self.delete(self._next(f"deleted/{topic}").replace("deleted", "broadcast", 1))
         return values
 
     def broadcast(self, topic: str, value: T) -> T:
@@ -81,8 +84,11 @@ class KeyValueGroup:
         self.put(key, value)
         return json.loads(json.dumps(value))
 
-    def exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
-        return self._channel.exchange(numbers) or gather(self, "run.check or run.mean", numbers)
+    def exchange(self, numbers: Sequence[float], near: Any = None) -> list[Sequence[float]]:
+        return self._channel.exchange(numbers, near) or gather(self, "run.check or run.mean", numbers)
+
+    def collectives_begun(self) -> int:
+        return self._channel.collectives_begun()
 
     def advance(self) -> None:
         """This rank has come to a boundary, or left it. A rank that is further on cannot still make this one's call."""
@@ -158,6 +164,8 @@ class KeyValueGroup:
         rule = f"Every rank has to call {topic} at the same point, so not under `if run.is_main`."
         if self._left.is_set() and topic != "leave":
             return RankLost("This rank has left the run.")
+        if topic != "leave" and (message := self.peek(UNEVEN)):
+            return UsageError(json.loads(message))
         if reason := self.peek(f"left/{rank}"):
             return RankLost(f"Rank {rank} has left the run ({json.loads(reason)}). {rule * is_call}".strip())
         if is_call and status and json.loads(status)[1] > self._progress:

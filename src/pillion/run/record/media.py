@@ -108,7 +108,7 @@ class File(_Stored):
     def __init__(self, path: str | os.PathLike[str], *, caption: str | None = None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"File takes the path of a file, not a {type(path).__name__}.")
-        source = Path(path).expanduser().absolute()
+        source = files.local(path)
         _open(source, "File").close()
         suffix = source.suffix if re.fullmatch(r"\.[A-Za-z0-9]{1,16}", source.suffix) else ""
         mime = mimetypes.guess_type(f"file{suffix}")[0] or "application/octet-stream"
@@ -169,7 +169,7 @@ def _open(path: Path, taker: str) -> BinaryIO:
 
 def _media_file(given: str | os.PathLike[str], taker: str, mimes: str, wanted: str) -> tuple[Path, str, str]:
     """By content and not by name, since a page will show it as what it is said to be."""
-    path = Path(given).expanduser().absolute()
+    path = files.local(given)
     with _open(path, taker) as file:
         head = file.read(16)
     for signature, (mime, suffix) in _SIGNATURES.items():

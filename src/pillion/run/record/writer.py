@@ -120,6 +120,7 @@ class FolderWriter(Writer):
         folder.sweep()
         self._number = number = folder.claim_attempt()
         self._undo.callback(folder.withdraw, number)
+        commit.probe(folder.checkpoints)
         self._environment = Environment(folder.attempt(number))
         path = folder.journal(number)
         self.code = code = self._environment.code
@@ -138,7 +139,7 @@ class FolderWriter(Writer):
         given = [each for each in self._options.plugins if isinstance(each, Sink)]
         self._feeders = [sinks.SinkFeeder(each, self.journal, warn) for each in given]
         self._pulse = threading.Thread(
-            target=self._keep_pulsing, args=(position, pause), name="pillion-pulse", daemon=True
+            target=self._keep_pulsing, args=(position, pause, warn), name="pillion-pulse", daemon=True
         )
         self._pulse.start()
 
@@ -160,7 +161,7 @@ class FolderWriter(Writer):
     def note_parameters(self, counts: dict[str, dict[str, int]]) -> None:
         self._environment.update(counts)
 
-    def _keep_pulsing(self, position: Callable[[], Position | None], pause: Callable[[], None]) -> None:
+    def _keep_pulsing(self, position: Callable[[], Position | None], pause: Callable[[], None], warn: Warn) -> None:
         request = self._folder.pause_request(self._number)
         reported, beaten, shown = 0.0, time.monotonic(), None
         while not self._closing.wait(_PULSE_EVERY):
@@ -169,6 +170,9 @@ class FolderWriter(Writer):
                 pause()
             if now - beaten >= _BEAT_EVERY:
                 beaten = now
+                if self._lock.is_lost():
+                    warn(f"Another start took this one for dead, and now writes {self._folder.path}. This one pauses.")
+                    return pause()
                 self._lock.beat()
             if now - reported >= _POSITION_EVERY and (event := position()) and (event.step, event.epoch) != shown:
                 reported, shown = now, (event.step, event.epoch)

@@ -1,0 +1,1 @@
+"""What PyTorch's wrappers for several ranks keep to themselves."""

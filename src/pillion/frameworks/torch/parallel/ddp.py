@@ -1,0 +1,123 @@
+"""Brings DDP's reducer back to where it stood.
+
+After its first pass, DDP lays out its buckets anew, in the order in which the gradients came. An element's place in
+its bucket decides the order in which the ranks' gradients are added, and from three ranks on that changes the sum. So
+the order of those first passes is noted, and a resume plays it to the new reducer.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from pillion.frameworks.torch.gradients import is_spent
+from pillion.frameworks.torch.parallel import internals
+
+
+class Reducers:
+    """One `Reducer` for each DDP around tracked parameters, under the name of the first of them."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Reducer] = {}
+
+    def find(self, names: Mapping[int, str]) -> dict[str, "Reducer"]:
+        """Many a script tracks the module inside the wrapper, which does not lead back to it."""
+        found = {}
+        for each in gc.get_objects() if names else ():
+            is_ddp = issubclass(type(each), DistributedDataParallel) and "reducer" in vars(each)
+            if is_ddp and (name := next((names[id(p)] for p in each.parameters() if id(p) in names), None)):
+                known = self._known.get(name)
+                found[name] = self._known.pop(name) if known and known.ddp is each else Reducer(each)
+        self.close()
+        self._known = dict(sorted(found.items()))
+        return self._known
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self._known.items()}
+
+    def close(self) -> None:
+        while self._known:
+            self._known.popitem()[1].stop_listening()
+
+
+class Reducer:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.ddp = ddp
+        self.order_matters = ddp.process_group.size() > 2
+        self._parameters = list(ddp.parameters())
+        self._order: list[int] = []
+        """The parameters whose gradients have come, in the passes before the buckets were laid out anew."""
+        self._hooks: list[RemovableHandle] = []
+        for index, each in enumerate(self._parameters) if self.will_rebuild() else ():
+            if each.requires_grad:
+                note = torch.compiler.disable(functools.partial(self._note, index))
+                self._hooks.append(each.register_post_accumulate_grad_hook(note))
+
+    def will_rebuild(self) -> bool:
+        return self.order_matters and internals.will_rebuild_buckets(self.ddp)
+
+    def counting_hook_states(self) -> list[Any]:
+        """Those of PowerSGD and post-local SGD, which act otherwise as their count of passes grows."""
+        return [state for state in internals.hook_states(self.ddp) if hasattr(state, "iter")]
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.will_rebuild():
+            self.stop_listening()
+        return {"order": self._order, "has_synced": bool(self.ddp.require_forward_param_sync)}
+
+    def replay(self, order: list[int]) -> bool:
+        """All ranks of the DDP call it. True if it has run backward passes, and with them the script's hooks."""
+        trained = {index for index, each in enumerate(self._parameters) if each.requires_grad}
+        due = self._passes(order)[len(self._passes(self._order)) :]
+        if not (due and self.will_rebuild() and trained.issuperset(order)):
+            return False
+        with self._as_at_the_start(), torch.enable_grad():
+            for each in due:
+                internals.replay_pass(self.ddp, [self._parameters[index] for index in each])
+        self._order = list(order)
+        return True
+
+    def set_synced(self, has_synced: bool) -> None:
+        """After a pass under `no_sync` or `no_grad`, the next one does not broadcast rank 0's buffers."""
+        self.ddp.require_forward_param_sync = has_synced
+        if self.ddp.find_unused_parameters and not (has_synced or self.ddp.static_graph):
+            for each in self._parameters:  # the reducer has to know that the window so far has used them
+                if each.requires_grad and each.grad is not None and not is_spent(each.grad):
+                    each.backward(torch.full_like(each, -0.0))
+
+    def stop_listening(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _note(self, index: int, _: torch.Tensor) -> None:
+        if self.ddp.require_forward_param_sync and internals.will_rebuild_buckets(self.ddp):
+            self._order.append(index)
+
+    def _passes(self, order: list[int]) -> list[Collection[int]]:
+        """A static graph counts the gradients in one pass, and takes their order from the next, which has the same."""
+        if not (order and self.ddp.static_graph):
+            return [dict.fromkeys(order)] if order else []
+        first, second = order[: len(order) // 2], order[len(order) // 2 :]
+        return [first, second] if sorted(first) == sorted(second) else [order]
+
+    @contextlib.contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        """A restored hook's buffers fit only the new buckets, so the hook must not use them yet."""
+        gradients = [each.grad for each in self._parameters]
+        counts = [(state, state.iter) for state in self.counting_hook_states()]
+        for each in self._parameters:
+            each.grad = None
+        for state, _ in counts:
+            state.iter = 0
+        try:
+            yield
+        finally:
+            for each, gradient in zip(self._parameters, gradients, strict=True):
+                each.grad = gradient
+            for state, count in counts:
+                state.iter = count
