@@ -97,7 +97,8 @@ class Rollback(Plugin):
                 continue
             self._times, self._last, self._claim = self._times + 1, run.step, None
             times = f"{self._times} of at most {self.max_times}"
-            console.say(f"rolled back at step {run.step} to the weights of step {anchor.step} ({times}): {reason}")
+            if run.is_main:
+                console.say(f"rolled back at step {run.step} to the weights of step {anchor.step} ({times}): {reason}")
             return
         run.diverge(f"{reason}. It cannot be rolled back: {problem}", since=since, final=True)
 

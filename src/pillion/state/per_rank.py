@@ -18,8 +18,12 @@ def weights(checkpoint: SavedCheckpoint, part: str) -> list[str]:
     """The parameters and moments among that. Buffers, such as BatchNorm's statistics, differ in any DDP job."""
     if not (keys := checkpoint.of_single_ranks(part)):
         return []
-    record = checkpoint.all_parts[part]
-    trained = {key for each in (record, *record.get("ranks", {}).values()) for key in _trained(each["structure"])}
+    trained: set[str] = set()
+    for name, record in checkpoint.all_parts.items():  # an average has the keys of its model
+        versions = (record, *record.get("ranks", {}).values())
+        trained |= {key for each in versions for key in _trained(each["structure"])} & {
+            *checkpoint.of_single_ranks(name)
+        }
     return _names(part, [key for key in keys if key in trained])
 
 

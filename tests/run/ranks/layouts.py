@@ -77,6 +77,17 @@ def ddp_tracked_from_inside():
     return Layout(wrapper.module, lambda _, step: backward(wrapper, step))
 
 
+def ddp_frozen_between_steps():
+    """As a GAN's critic is."""
+
+    def step(model, step):
+        loss = backward(model.requires_grad_(True), step)
+        model.requires_grad_(False)
+        return loss
+
+    return Layout(ddp().model.requires_grad_(False), step)
+
+
 def ddp_with_power_sgd():
     model = DistributedDataParallel(alike(Net))
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
@@ -146,6 +157,7 @@ LAYOUTS = {
     "ddp, no_sync": (3, lambda: ddp()._replace(backward=without_sync, window=2)),
     "ddp, unused parameters": (3, ddp_with_unused_parameters),
     "ddp, tracked from inside": (3, ddp_tracked_from_inside),
+    "ddp, frozen between steps": (3, ddp_frozen_between_steps),
     "ddp, PowerSGD": (3, ddp_with_power_sgd),
     "ddp, compiled": (3, lambda: Layout(torch.compile(DistributedDataParallel(alike(Net)), backend="aot_eager"))),
     "zero": (3, zero),

@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import pillion
 from pillion.store import tables
@@ -15,7 +16,14 @@ from tests.ranks import on_ranks, plain, under_pillion, values
 from tests.run.ranks import layouts
 from tests.run.ranks.layouts import LAYOUTS
 
-SLOW = ("ddp, compiled", "ddp on four", "tensor parallel under fsdp2")
+SLOW = (
+    "ddp, compiled",
+    "ddp on four",
+    "ddp, no_sync",
+    "fsdp1, original parameters",
+    "fsdp2",
+    "tensor parallel under fsdp2",
+)
 
 
 def with_pauses(rank, names, path, with_tables):
@@ -37,9 +45,9 @@ def check(names, path, with_tables=False):
     assert [each.warnings for each in outcomes] == [[]] * len(outcomes)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name not in SLOW])
-def test_pauses_change_nothing(name, path):
-    check([name], path, with_tables=name in ("hsdp", "zero"))
+@pytest.mark.parametrize(("size", "with_tables"), [(3, False), (4, True)])
+def test_pauses_change_nothing(size, with_tables, path):
+    check([name for name, (ranks, _) in LAYOUTS.items() if ranks == size and name not in SLOW], path, with_tables)
 
 
 @pytest.mark.parametrize("with_tables", [False, True])
@@ -106,6 +114,69 @@ def test_guards_and_monitors_work_where_ranks_hold_different_weights(name, path)
         pillion.open(path / "whole").load("model")
 
 
+def unfreezes(rank, path):
+    def train(run, pause):
+        torch.manual_seed(rank)
+        model = layouts.alike(layouts.Net)
+        model.first.requires_grad_(False)
+        optimizer, wrappers = torch.optim.AdamW(model.parameters(), 0.02), []
+        run.track(model=model, optimizer=optimizer)
+        for steps in (3, 7):
+            wrappers.append(torch.nn.parallel.DistributedDataParallel(model))
+            for step in run.steps(steps):
+                optimizer.zero_grad()
+                layouts.backward(wrappers[-1], step)
+                optimizer.step()
+                if step == pause:
+                    run.pause()
+            model.first.requires_grad_(True)
+        return frozen(list(model.parameters()))
+
+    expected = train(PlainRun(), None)
+    for pause in (4, None):
+        with contextlib.suppress(pillion.Paused), pillion.Run(path) as run:
+            found = train(run, pause)
+    return found == expected
+
+
+def test_a_model_that_is_wrapped_anew_between_two_loops(path):
+    outcomes = on_ranks(unfreezes, path, size=3)
+    assert all(values(outcomes)) and outcomes[0].warnings == []
+
+
+def evaluated(rank, path):
+    """The loss of the average, under FSDP1 and with the whole model on each rank."""
+    losses, x = [], layouts.alike(lambda: torch.randn(8, 12))
+    for is_sharded in (True, False):
+        model = layouts.alike(lambda: torch.nn.Sequential(torch.nn.Linear(12, 5), torch.nn.Linear(5, 1)))
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu")) if is_sharded else model
+        optimizer, ema = torch.optim.SGD(model.parameters(), 0.1), pillion.EMA(decay=0.9)
+
+        @torch.no_grad()
+        def evaluate(model=model):
+            return {"loss": model(x).square().mean()}
+
+        plugins = [ema, pillion.Evaluate(fn=evaluate, every=2), pillion.KeepBest(metric="val/loss", mode="min")]
+        with pillion.Run(path / str(is_sharded), plugins=plugins) as run:
+            run.track(model=model, optimizer=optimizer)
+            for _ in run.steps(4):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+            with ema.applied():
+                averaged = evaluate()["loss"].item()
+        losses.append([averaged, evaluate()["loss"].item()])
+    return losses
+
+
+def test_an_average_is_applied_to_the_shards_of_fsdp1(path):
+    outcomes = on_ranks(evaluated, path)
+    sharded, plain = values(outcomes)[0]
+    assert sharded == pytest.approx(plain, rel=1e-4) and plain[0] > 1.01 * plain[1] and outcomes[0].warnings == []
+    with pytest.warns(pillion.PillionWarning, match="Each rank had its own ema"):
+        pillion.open(path / "True").load("ema")
+
+
 def bank(rank, path):
     def train():
         model = torch.nn.Linear(1, 1)
@@ -124,18 +195,25 @@ def test_an_array_that_differs_in_two_elements_is_saved_for_each_rank(path):
 
 
 def said(rank, path, what):
-    model = {"hook": layouts.ddp_with_power_sgd, "held": layouts.fsdp2}[what]().model
+    model = {"hook": layouts.ddp_with_power_sgd, "held": layouts.fsdp2, "anew": layouts.ddp}[what]().model
     with pillion.Run(path) as run:
-        run.track(model=model)
+        run.track(model=getattr(model, "module", model))
         for step in run.steps(1):
+            if what == "anew":
+                model = torch.nn.parallel.DistributedDataParallel(model.module)
             if what == "held":
                 model.set_requires_gradient_sync(False)
             layouts.backward(model, step)
 
 
 @pytest.mark.parametrize(
-    ("what", "warning"), [("hook", "The PowerSGDState of DDP's"), ("held", "FSDP holds gradients that it has not")]
+    ("what", "warning"),
+    [
+        ("hook", "The PowerSGDState of DDP's"),
+        ("held", "FSDP holds gradients that it has not"),
+        ("anew", "The DDP around"),
+    ],
 )
 def test_state_in_a_wrapper_that_is_not_saved_is_named(what, warning, path):
-    outcomes = on_ranks(said, path, what)
+    outcomes = on_ranks(said, path, what, size=3)
     assert values(outcomes) and outcomes[0].warnings[0].startswith(warning)

@@ -13,6 +13,7 @@ from pillion.errors import listing, warn
 from pillion.frameworks.averaging import MovingAverage
 from pillion.frameworks.selection import Trainable
 from pillion.frameworks.torch import distributed, internals, modules, nesting, norms
+from pillion.frameworks.torch.parallel import fsdp
 
 Leaves = dict[Any, Any]
 
@@ -153,7 +154,8 @@ def _state(value: Any) -> Any:
     if (module := modules.unwrap(value)) is None:
         return value
     plain = modules.plain_names(module)
-    entries = {plain(name): each for name, each in module.state_dict(keep_vars=True).items()}
+    raw = fsdp.local_state(module) | dict(module.named_buffers()) if fsdp.flat_units(module) else None
+    entries = {plain(name): each for name, each in (raw or module.state_dict(keep_vars=True)).items()}
     if isinstance(value, Trainable):
         return {name: entries[name] for name in modules.ModuleAdapter().state(value, None)}  # type: ignore[arg-type]
     return {name: each for name, each in entries.items() if not torch.nn.parameter.is_lazy(each)}

@@ -11,6 +11,7 @@ from pillion.frameworks.base import spread
 from pillion.frameworks.torch import distributed, internals
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.modules import unwrap
+from pillion.frameworks.torch.parallel.internals import flat_shard
 
 _SAMPLE = 16
 _watches: list["SwapWatch"] = []
@@ -100,7 +101,7 @@ class SwapWatch:
         with torch.inference_mode(False):
             for each in due:
                 device = each.device if distributed.is_dtensor(each) else "cpu"
-                self._copies[id(each)] = each.detach().to(device, copy=True)
+                self._copies[id(each)] = flat_shard(each).detach().to(device, copy=True)
 
     def _write_counts(self, most: int | None = None) -> list[int | None]:
         return list(map(internals.write_count, self._weights[:most]))
@@ -109,7 +110,7 @@ class SwapWatch:
         """A row for each weight."""
         rows: dict[torch.device, dict[int, torch.Tensor]] = {}
         for index, weight in enumerate(self._weights):
-            if size := (local := distributed.local(weight).detach()).numel():
+            if size := (local := distributed.local(flat_shard(weight)).detach()).numel():
                 places = torch.arange(_SAMPLE, device=local.device) * spread(size, _SAMPLE) % size
                 rows.setdefault(local.device, {})[index] = local.take(places).float()
         sample = torch.zeros(len(self._weights), _SAMPLE, dtype=torch.float32, device="cpu")

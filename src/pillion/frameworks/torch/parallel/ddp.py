@@ -8,6 +8,8 @@ the order of those first passes is noted, and a resume plays it to the new reduc
 import contextlib
 import functools
 import gc
+import weakref
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from pillion.errors import listing, warn
 from pillion.frameworks.torch.gradients import is_spent
 from pillion.frameworks.torch.parallel import internals
 
@@ -24,39 +27,73 @@ class Reducers:
 
     def __init__(self) -> None:
         self._known: dict[str, Reducer] = {}
+        self._seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
     def find(self, names: Mapping[int, str]) -> dict[str, "Reducer"]:
-        """Many a script tracks the module inside the wrapper, which does not lead back to it."""
-        found = {}
-        for each in gc.get_objects() if names else ():
-            is_ddp = issubclass(type(each), DistributedDataParallel) and "reducer" in vars(each)
-            if is_ddp and (name := next((names[id(p)] for p in each.parameters() if id(p) in names), None)):
-                known = self._known.get(name)
-                found[name] = self._known.pop(name) if known and known.ddp is each else Reducer(each)
-        self.close()
-        self._known = dict(sorted(found.items()))
+        """A wrapper that is new since the last call takes the place of an older one, as after unfreezing a layer."""
+        new = self._new_wrappers(names)
+        if any(len(each) > 1 for each in new.values()):
+            new.clear()
+            gc.collect()
+            new = self._new_wrappers(names)
+        for name, (first, *others) in new.items():
+            self._seen.update([first, *others])
+            if name in self._known:
+                self._known[name].stop_listening()
+            self._known[name] = Reducer(first)
+            if others and self._known[name].will_rebuild():
+                warn(f"Several DDPs wrap {name}, so a resume may differ by rounding. Delete those that do not train.")
+        self._known = {name: each for name, each in sorted(self._known.items()) if each.is_alive()}
         return self._known
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: each.state_dict() for name, each in self._known.items()}
+        if gone := [name for name, each in self._known.items() if each.order_matters and not each.is_alive()]:
+            warn(
+                f"The DDP around {listing(gone)} was replaced inside the loop, so a resume from here differs by "
+                "rounding. Wrap the model anew only between two loops."
+            )
+        return {name: each.state_dict() for name, each in self._known.items() if each.is_alive()}
 
     def close(self) -> None:
+        self._seen.clear()
         while self._known:
             self._known.popitem()[1].stop_listening()
 
+    def _new_wrappers(self, names: Mapping[int, str]) -> dict[str, list[DistributedDataParallel]]:
+        """Many a script tracks the module inside the wrapper, which does not lead back to it."""
+        found = defaultdict(list)
+        for each in gc.get_objects() if names else ():
+            is_new = issubclass(type(each), DistributedDataParallel) and each not in self._seen
+            if (
+                is_new
+                and "reducer" in vars(each)
+                and (own := [names[id(p)] for p in each.parameters() if id(p) in names])
+            ):
+                found[own[0]].append(each)
+        return found
+
 
 class Reducer:
+    """Notes one DDP's first passes, and replays them. It does not keep the DDP, and so its buckets, alive."""
+
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.ddp = ddp
+        self._ddp = weakref.ref(ddp)
         self.order_matters = ddp.process_group.size() > 2
-        self._parameters = list(ddp.parameters())
+        self._parameters = [each for each in ddp.parameters() if each.is_floating_point() or each.is_complex()]
         self._order: list[int] = []
         """The parameters whose gradients have come, in the passes before the buckets were laid out anew."""
         self._hooks: list[RemovableHandle] = []
-        for index, each in enumerate(self._parameters) if self.will_rebuild() else ():
-            if each.requires_grad:
+        with self._thawed():
+            for index, each in enumerate(self._parameters) if self.will_rebuild() else ():
                 note = torch.compiler.disable(functools.partial(self._note, index))
                 self._hooks.append(each.register_post_accumulate_grad_hook(note))
+
+    @property
+    def ddp(self) -> Any:
+        return self._ddp()
+
+    def is_alive(self) -> bool:
+        return self._ddp() is not None
 
     def will_rebuild(self) -> bool:
         return self.order_matters and internals.will_rebuild_buckets(self.ddp)
@@ -72,11 +109,10 @@ class Reducer:
 
     def replay(self, order: list[int]) -> bool:
         """All ranks of the DDP call it. True if it has run backward passes, and with them the script's hooks."""
-        trained = {index for index, each in enumerate(self._parameters) if each.requires_grad}
         due = self._passes(order)[len(self._passes(self._order)) :]
-        if not (due and self.will_rebuild() and trained.issuperset(order)):
+        if not (due and self.will_rebuild() and max(order) < len(self._parameters)):
             return False
-        with self._as_at_the_start(), torch.enable_grad():
+        with self._thawed(), self._as_at_the_start(), torch.enable_grad():
             for each in due:
                 internals.replay_pass(self.ddp, [self._parameters[index] for index in each])
         self._order = list(order)
@@ -95,7 +131,7 @@ class Reducer:
             self._hooks.pop().remove()
 
     def _note(self, index: int, _: torch.Tensor) -> None:
-        if self.ddp.require_forward_param_sync and internals.will_rebuild_buckets(self.ddp):
+        if self.is_alive() and self.ddp.require_forward_param_sync and internals.will_rebuild_buckets(self.ddp):
             self._order.append(index)
 
     def _passes(self, order: list[int]) -> list[Collection[int]]:
@@ -104,6 +140,18 @@ class Reducer:
             return [dict.fromkeys(order)] if order else []
         first, second = order[: len(order) // 2], order[len(order) // 2 :]
         return [first, second] if sorted(first) == sorted(second) else [order]
+
+    @contextlib.contextmanager
+    def _thawed(self) -> Iterator[None]:
+        """A GAN freezes its critic for a part of each step, and the reducer still has those parameters."""
+        frozen = [each for each in self._parameters if not (each.requires_grad or each.is_inference())]
+        for each in frozen:
+            each.requires_grad = True
+        try:
+            yield
+        finally:
+            for each in frozen:
+                each.requires_grad = False
 
     @contextlib.contextmanager
     def _as_at_the_start(self) -> Iterator[None]:

@@ -93,6 +93,11 @@ def flat_shards(unit: Any) -> Sequence[torch.Tensor]:
         return handle.flat_param._params or [handle.flat_param]
 
 
+def flat_shard(parameter: torch.Tensor) -> torch.Tensor:
+    """During a forward pass, FSDP1's flat parameter shows the gathered values in place of its own."""
+    return getattr(parameter, "_local_shard", parameter)
+
+
 def has_unreduced_flat_gradient(unit: Any) -> bool:
     with needed_to(torch, "save a model under FSDP1"):
         flat = unit._handle.flat_param
