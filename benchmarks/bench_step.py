@@ -101,7 +101,7 @@ def with_looks(plugins, model, reference, history):
         for _ in run.steps(5):
             history.append((len(history), reference.training))
             times.append(time.perf_counter())
-    return (times[-1] - times[0]) / 4
+    return (times[-1] - times[1]) / 3  # the first step is also followed by the run's other checks
 
 
 def look():

@@ -15,8 +15,9 @@ from pillion.script.own_loaders import OwnLoaders
 
 _FIRST_LOOKS = 4
 """After each of so many steps, and passes, there is a look. Then the gaps double."""
+_SURE_LOOKS_UNTIL = 32
 _SHARE = 0.002
-"""Of the time, for further looks between two epochs."""
+"""Of the time, for the looks after that step, and for further ones between two epochs."""
 
 
 @plugin("forgotten_state")
@@ -71,6 +72,7 @@ class ForgottenState(Plugin):
         done, is_due, began = run.step - self._first_step, run.step >= self._look_at, time.monotonic()
         if is_due:
             self._look_at = run.step + (1 if done < _FIRST_LOOKS else done)
+            is_due = done <= _SURE_LOOKS_UNTIL or began >= self._idle_until
         if (now := self._run_state.data_pass) is not self._pass:
             self._pass, self._changes_of_pass = now, (changes := self._changes_of_pass + 1)
             is_due |= changes <= 2 * _FIRST_LOOKS or changes.bit_count() == 1 or began >= self._idle_until

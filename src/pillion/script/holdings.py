@@ -42,7 +42,9 @@ class Holdings:
     def _saved_with(self, value: Any) -> list[Any]:
         kind, stored = marks.kind_of(value), objects.attributes(value)
         if kind == "module":
-            return [each for _, each in marks.parts_of_module(value)]
+            tensors, children = marks.parts_of_module(stored)
+            self._whole.update(id(each) for each in tensors.values() if each is not None)
+            return list(children.values())
         if objects.is_a(value, objects.CONTAINERS):
             return [each for _, each in objects.items(value, _ITEMS)]
         if type(value) is Attributes:

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from pillion import globs
 from pillion.clocks import is_measured
-from pillion.frameworks import registry
 from pillion.frameworks.base import dotted
 from pillion.frameworks.selection import Trainable
 from pillion.script import advice, marks, objects, set_up, wrappers
@@ -162,18 +161,23 @@ class Lookout:
         for path, (_, value) in self._tracked.objects.items():
             module, name = value.model if type(value) is Trainable else value, dotted(path)
             if marks.kind_of(module) == "module" and not globs.matches(name, self._ignore):
-                now = set(_entries(module, ""))
+                now = _entries(module)
                 if (first := self._structures.setdefault(name, now)) != now and f"{name}:" not in self._told:
                     self._told.add(f"{name}:")
                     self._voice.warn_soon(advice.about_structure(name, sorted(now - first), sorted(first - now)))
 
 
-def _entries(module: Any, prefix: str) -> Iterator[str]:
+def _entries(root: Any) -> set[str]:
     """The names that its state dict has a place for, without those of wrappers."""
-    unlisted = objects.attributes(module).get("_non_persistent_buffers_set", ())
-    for name, each in marks.parts_of_module(module):
-        if each is not None and not registry.of_array(each):
+    found, modules = set[str](), [("", root)]
+    for prefix, module in modules:
+        stored = objects.attributes(module)
+        (tensors, children), unlisted = marks.parts_of_module(stored), stored.get("_non_persistent_buffers_set", ())
+        found.update(prefix + name for name in tensors if name not in unlisted)
+        for name, each in children.items():
             is_wrapped = name == "module" or name.startswith(("_orig_mod", "_fsdp_wrapped", "_checkpoint_wrapped"))
-            yield from _entries(each, prefix if is_wrapped else f"{prefix}{name}.")
-        elif name not in unlisted:
-            yield prefix + name
+            if each is None:
+                found.add(prefix + name)
+            else:
+                modules.append((prefix if is_wrapped else f"{prefix}{name}.", each))
+    return found

@@ -51,10 +51,9 @@ def _is_accelerator(kind: type) -> bool:
     return any((objects.package_of(each), each.__name__) == ("accelerate", "Accelerator") for each in kind.__mro__)
 
 
-def parts_of_module(module: Any) -> Iterable[tuple[str, Any]]:
-    """A PyTorch module's own parameters, buffers and submodules."""
-    stored = objects.attributes(module)
-    return [each for name in ("_parameters", "_buffers", "_modules") for each in stored.get(name, {}).items()]
+def parts_of_module(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """From a PyTorch module's attributes: its own parameters and buffers, and its submodules. Any may be None."""
+    return {**stored.get("_parameters", {}), **stored.get("_buffers", {})}, {**stored.get("_modules", {})}
 
 
 class Mark(NamedTuple):
@@ -130,9 +129,11 @@ class Marker:
         for module in modules:
             stored = objects.attributes(module)
             others += [stored.get(name) for name in stored.get("_defaults", ())]
-            for _, each in parts_of_module(module):
+            tensors, children = parts_of_module(stored)
+            modules += [each for each in children.values() if each is not None and not self._is_saved(each)]
+            for each in tensors.values():
                 if each is not None and not self._is_saved(each):
-                    (modules if kind_of(each) else trained if each.requires_grad else others).append(each)
+                    (trained if each.requires_grad else others).append(each)
         return [each for some in (trained, others) for each in some[:: 1 + len(some) // _TENSORS]]
 
 

@@ -48,9 +48,11 @@ def attributes(value: Any) -> dict[str, Any]:
     """From its `__dict__` and its `__slots__`."""
     found: dict[str, Any] = {}
     for name, descriptor in _storage(class_of(value)):
-        with contextlib.suppress(AttributeError, TypeError):  # a slot that is not assigned yet
+        try:
             stored = descriptor.__get__(value)
-            found.update(stored if name == "__dict__" else {name: stored})
+            found |= stored if name == "__dict__" else {name: stored}
+        except (AttributeError, TypeError):  # a slot that is not assigned yet
+            continue
     return found
 
 
