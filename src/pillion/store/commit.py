@@ -142,7 +142,8 @@ def probe(root: Path) -> None:
             ) from error
     finally:
         for each in (first, second):
-            shutil.rmtree(each, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                shutil.rmtree(each)
 
 
 def point_latest(checkpoint: SavedCheckpoint) -> None:

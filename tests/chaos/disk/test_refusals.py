@@ -101,7 +101,7 @@ def test_what_a_failed_sync_dropped_is_written_again(path):
 
 class KeepingAll(Interception):
     def perform(self, operation, function, *args, **kwargs):
-        if operation.kind == "rename" and ".tmp-step" in operation.path:
+        if operation.kind == "rename" and ".tmp-step-0" in operation.path:
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         return function(*args, **kwargs)
 

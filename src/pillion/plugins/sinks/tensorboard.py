@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import field_validator
 
 from pillion.events import Event, Media, Metrics, Status
 from pillion.frameworks import binning
@@ -20,7 +21,6 @@ from pillion.history.reader import History
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
 from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker
-from pillion.plugins.view import RunView
 from pillion.store import files
 
 _PREFIX = "events.out.tfevents."
@@ -38,12 +38,14 @@ class TensorBoard(Tracker):
     timeout: Timeout = 60
     """Seconds for which the end of the run waits for the tracker."""
 
-    def on_start(self, run: RunView) -> None:
-        files.local(self.logdir or run.path)
-        super().on_start(run)
+    @field_validator("logdir")
+    @classmethod
+    def _is_no_url(cls, given: Path | None) -> Path | None:
+        files.local(given or ".")
+        return given
 
     def connect(self, run: History, listener: Listener) -> Connection:
-        return _EventFiles(files.local(self.logdir) if self.logdir else run.path / "tensorboard", run)
+        return _EventFiles(self.logdir.expanduser() if self.logdir else run.path / "tensorboard", run)
 
 
 class _EventFiles(Connection):
