@@ -136,3 +136,45 @@ def test_a_checkpoint_with_tables_is_read_forked_and_verified(path, tmp_path):
     table.write_bytes(damaged)
     with pytest.raises(pillion.CorruptCheckpoint, match="checksum is wrong"):
         pillion.open(path).load("model")
+
+
+def moved(rank, name, path, steps):
+    """The whole weights after the restore and at the end, or the refusal."""
+    model, backward, make_optimizer, *_ = layouts.LAYOUTS[name][1]()
+    optimizer = make_optimizer(model.parameters())
+    try:
+        with pillion.Run(path) as run:
+            run.track(model=model, optimizer=optimizer)
+            before = frozen(whole(dict(model.named_parameters())))
+            for step in run.steps(steps):
+                optimizer.zero_grad()
+                backward(model, step)
+                optimizer.step()
+    except pillion.StateMismatch as error:
+        return str(error)
+    return before, frozen(whole(dict(model.named_parameters())))
+
+
+@pytest.mark.parametrize("name", ["ddp", "hsdp", "sequence parallel", "tensor parallel under fsdp2"])
+def test_layouts_that_resume_on_fewer_ranks(name, path, long):
+    if not long:
+        pytest.skip("only with --long")
+    _, saved = values(on_ranks(moved, name, path, 2, size=4))[0]
+    read = frozen(pillion.open(path).load("model"))
+    assert all(read[key.removeprefix("module.")] == each for key, each in saved.items())
+    assert [before for before, _ in values(on_ranks(moved, name, path, 4, size=2))] == [saved] * 2
+
+
+@pytest.mark.parametrize("name", ["zero", "fsdp1", "pipeline"])
+def test_layouts_that_are_refused_on_fewer_ranks(name, path, long):
+    if not long:
+        pytest.skip("only with --long")
+    values(on_ranks(moved, name, path, 2, size=4))
+    for refusal in values(on_ranks(moved, name, path, 4, size=2)):
+        assert "was saved on 4 ranks, each with its own" in refusal
+
+
+def test_a_sampler_need_not_be_iterable_by_a_method_of_its_own(path):
+    loader = DataLoader(range(4), 2, sampler=torch.utils.data.Subset(range(4), [3, 1]))
+    with pillion.Run(path) as run:
+        assert [batch.tolist() for batch in run.batches(loader)] == [[3, 1]]

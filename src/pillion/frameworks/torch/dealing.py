@@ -10,7 +10,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 def deal_of(batches: Any) -> tuple[int, int] | None:
     """The number of ranks, and the batch size on each. None for other samplers."""
-    is_dealt = type(batches) is BatchSampler and type(batches.sampler).__iter__ is DistributedSampler.__iter__
+    sampler = batches.sampler if type(batches) is BatchSampler else None
+    is_dealt = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
     return (int(batches.sampler.num_replicas), int(batches.batch_size)) if is_dealt else None
 
 
