@@ -190,7 +190,7 @@ class Pass:
             data,
             loader=driver if (driver := found.drivers.get("")) and driver.is_direct else None,
             has_workers=any(each.num_workers for each in found.loaders.values()),
-            shared=generators.global_slots(devices=True) | generators.slots_of(tracked.generators()),
+            shared=generators.of_loop(tracked.generators()),
             owned={path: self._slots[path] for path in found.generators},
             fields=self._fields(),
             carried={path: self._slots[path] for path in found.carried},

@@ -153,7 +153,7 @@ class Resumable(Generic[T]):
         self.handed_out, self._passes = state["handed_out"], state["passes"]
         self._hidden.continuity.load_state_dict(state["continuity"])
         if not self._waiting and (self._passes or self._hidden.slots):
-            with self._host.generators_kept():
+            with generators.kept(self._host.loop_generators()):
                 self._look().put(state["hidden"])
 
     def catch_up(self) -> None:
@@ -220,7 +220,7 @@ class Resumable(Generic[T]):
     def _come_back(self) -> None:
         if (state := self._waiting) is None:
             return
-        with self._host.generators_kept():
+        with generators.kept(self._host.loop_generators()):
             if self._pass:
                 generators.write(self._all_generators(), self._after_fetch or {})
                 problem = self._pass.skip_to(state["pass"])

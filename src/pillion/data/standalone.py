@@ -1,8 +1,7 @@
 """What a `Pass` otherwise gets from the run, for data that the script iterates itself."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pillion import console, errors
@@ -63,17 +62,7 @@ class Host:
         return list(self._hooks.values())
 
     def loop_generators(self) -> Slots:
-        return generators.global_slots(devices=True) | generators.slots_of(self.generators())
-
-    @contextlib.contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        """Those of the loop, which the resume sets itself."""
-        slots = self.loop_generators()
-        states = generators.read(slots)
-        try:
-            yield
-        finally:
-            generators.write(slots, states)
+        return generators.of_loop(self.generators())
 
     def warn_once(self, message: str) -> None:
         if message not in self._said:

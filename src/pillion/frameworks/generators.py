@@ -37,14 +37,20 @@ def set_global_states(states: Mapping[str, Any]) -> None:
                 put(functools.partial(framework.set_global_generator, name), state, f"the global generator {name}")
 
 
+def of_loop(tracked: Mapping[str, Any]) -> Slots:
+    """Those that a loop may draw from: the global generators, and the tracked ones."""
+    return global_slots(devices=True) | slots_of(tracked)
+
+
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """Building or tracing a model draws random numbers, which the script around it must not notice."""
-    states = global_states()
+def kept(slots: Mapping[str, Slot] | None = None) -> Iterator[None]:
+    """Takes back what the block draws from these, or else from the global ones, so that the script does not notice."""
+    slots = global_slots(devices=True) if slots is None else slots
+    states = read(slots)
     try:
         yield
     finally:
-        set_global_states(states)
+        write(slots, states)
 
 
 def read(slots: Mapping[str, Slot]) -> States:

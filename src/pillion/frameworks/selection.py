@@ -56,7 +56,7 @@ def attrs(obj: Any, /, *names: str) -> Attributes:
         raise UsageError(f"This {type(obj).__name__} has no attribute {listing(absent)}. Set it before pillion.attrs.")
     if not names and isinstance(obj, type):
         raise UsageError(f'pillion.attrs takes an instance, or a class and names: pillion.attrs({obj.__name__}, "a").')
-    if not names and not (hasattr(obj, "__dict__") or _slots(type(obj))):
+    if not names and not (hasattr(obj, "__dict__") or declared_slots(type(obj))):
         raise UsageError(f"A {type(obj).__name__} has no attributes for pillion.attrs. Pass it to run.track as it is.")
     return Attributes(obj, names)
 
@@ -64,12 +64,12 @@ def attrs(obj: Any, /, *names: str) -> Attributes:
 def attributes_of(owner: Any) -> dict[str, Any]:
     """What the object itself stores, in its `__dict__` and its `__slots__`. No property is run."""
     found = dict(getattr(owner, "__dict__", {}))
-    for name, slot in _slots(type(owner)).items():
+    for name, slot in declared_slots(type(owner)).items():
         with contextlib.suppress(AttributeError):  # it has not been assigned yet
             found[name] = slot.__get__(owner)
     return found
 
 
-def _slots(kind: type) -> dict[str, Any]:
+def declared_slots(kind: type) -> dict[str, Any]:
     members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
     return {name: each for name, each in members if isinstance(each, types.MemberDescriptorType)}

@@ -1,4 +1,4 @@
-"""The plugin base class. Only `ForgottenState` and `Evaluate` use more than a user's plugin can."""
+"""The plugin base class. Of the built-in plugins, only four use more than a user's can: see `docs/architecture.md`."""
 
 import dataclasses
 import functools

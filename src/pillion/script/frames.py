@@ -12,13 +12,10 @@ from pillion.script import bytecode
 Key = tuple[Hashable, Any]
 """Of one variable: what holds it, and its name or place there. It is good for one look."""
 
-Site = tuple[tuple[types.CodeType, int], ...]
-
 
 class Frame(NamedTuple):
     code: types.CodeType
     offset: int
-    line: int
     globals: dict[str, Any]
     locals: Mapping[str, Any]
     loops: list[bytecode.Loop]
@@ -45,7 +42,7 @@ def read(frame: types.FrameType) -> Frame:
     if type(live) is dict and code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names):
         live.clear()
     loops = bytecode.loops_around(code, frame.f_lasti)
-    return Frame(code, frame.f_lasti, frame.f_lineno or 0, frame.f_globals, variables, loops)
+    return Frame(code, frame.f_lasti, frame.f_globals, variables, loops)
 
 
 class Script:
@@ -70,7 +67,6 @@ class Script:
         first = next((n for n, (frame, loop) in enumerate(loops) if (frame.code, loop) == self.outermost), 0)
         self.loops = loops[first:]
         """The run's outermost loop, and those inside it that the script is in."""
-        self.site: Site = tuple((each.code, each.offset) for each in self.frames)
 
     def wrote_function(self, function: Any) -> bool:
         return type(function) is types.FunctionType and self._is_own(

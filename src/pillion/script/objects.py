@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pillion.frameworks.base import MISSING
+from pillion.frameworks.selection import declared_slots
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
 CONTAINERS = (list, tuple, collections.deque, dict, set, frozenset)
@@ -95,8 +96,7 @@ def _base(container: Any) -> Any:
 
 @functools.lru_cache(1024)
 def _storage(kind: type) -> list[tuple[str, Any]]:
-    slots = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    found = [(name, each) for name, each in slots if isinstance(each, types.MemberDescriptorType)]
+    found = list(declared_slots(kind).items())
     stored = members(kind).get("__dict__")
     is_plain = isinstance(stored, types.GetSetDescriptorType | types.MemberDescriptorType)
     return [*found, ("__dict__", stored)] if is_plain else found

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pillion.frameworks.base import dotted
 from pillion.script import bytecode
 from pillion.script.frames import Frame, Script
 
@@ -24,7 +25,7 @@ def copies(script: Script) -> Iterator[tuple[str, str]]:
                         for each in done[place:]
                         if each.how == "assign" or each.path[-1] == "load_state_dict"
                     )
-                    yield _dotted(next(targets, ())), _dotted(originals.pop())
+                    yield dotted(next(targets, ())), dotted(originals.pop())
 
 
 def stale_names(script: Script) -> set[str]:
@@ -34,16 +35,12 @@ def stale_names(script: Script) -> set[str]:
         done = _before_loop(script, frame)
         for access in done:
             if access.how == "call" and access.path[-1] == "track":
-                found.update(_dotted(each.path) for each in done if bytecode.is_within(each, access))
+                found.update(dotted(each.path) for each in done if bytecode.is_within(each, access))
             elif access.how == "assign":
-                found.discard(_dotted(access.path))
+                found.discard(dotted(access.path))
     return found
 
 
 def _before_loop(script: Script, frame: Frame) -> list[bytecode.Access]:
     end = min([frame.offset, *(loop.first for each, loop in script.loops if each is frame)])
     return [each for each in bytecode.accesses(frame.code) if each.offset < end]
-
-
-def _dotted(path: tuple[str, ...]) -> str:
-    return ".".join(map(str, path))

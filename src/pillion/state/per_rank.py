@@ -18,12 +18,8 @@ def weights(checkpoint: SavedCheckpoint, part: str) -> list[str]:
     """The parameters and moments among that. Buffers, such as BatchNorm's statistics, differ in any DDP job."""
     if not (keys := checkpoint.of_single_ranks(part)):
         return []
-    trained: set[str] = set()
-    for name, record in checkpoint.all_parts.items():  # an average has the keys of its model
-        versions = (record, *record.get("ranks", {}).values())
-        trained |= {key for each in versions for key in _trained(each["structure"])} & {
-            *checkpoint.of_single_ranks(name)
-        }
+    # Of all parts, since an average has the keys of its model.
+    trained = {key for name in checkpoint.all_parts for key in _trained_by_single_ranks(checkpoint, name)}
     return _names(part, [key for key in keys if key in trained])
 
 
@@ -37,6 +33,12 @@ def warn_reader(checkpoint: SavedCheckpoint, part: str) -> None:
 
 def _names(part: str, keys: list[str]) -> list[str]:
     return [part if key == part else f"{part}.{key.replace('_extras.', '')}" for key in keys]
+
+
+def _trained_by_single_ranks(checkpoint: SavedCheckpoint, part: str) -> set[str]:
+    record, keys = checkpoint.all_parts[part], set(checkpoint.of_single_ranks(part))
+    versions = (record, *record.get("ranks", {}).values()) if keys else ()
+    return keys & {key for each in versions for key in _trained(each["structure"])}
 
 
 def _trained(node: Any, *, is_inside: bool = False) -> Iterator[str]:

@@ -68,11 +68,11 @@ class Share:
                     first = seen.setdefault((address, spec.dtype, spec.shape), array)
                 if first is not array:
                     self._first_of[array] = first
-                elif address or (shards := framework.shards(value, _turn(array))) is None:
+                elif address or (shards := framework.shards(value, turn := _turn(array))) is None:
                     self.pieces.append(Piece(array, value, spec, address))
                 else:
                     self._layouts[array] = "sharded"
-                    self.peers.update(framework.writers(value, _turn(array)))
+                    self.peers.update(framework.writers(value, turn))
                     for offset, shard in shards:
                         spec = framework.describe(shard)
                         self.pieces.append(Piece(array, shard, spec, framework.address(shard, spec), offset))

@@ -138,8 +138,8 @@ class SavedCheckpoint:
         copies = (key for key, each in part["arrays"].items() if each["layout"] == "per_rank")
         return list(dict.fromkeys([*copies, *own]))
 
-    def files_of(self, part: str) -> set[str]:
-        return {chunk["file"] for array in self.part(part)["arrays"].values() for chunk in array["chunks"]}
+    def files_of(self, part: str, rank: int | None = None) -> set[str]:
+        return {chunk["file"] for array in self.part(part, rank)["arrays"].values() for chunk in array["chunks"]}
 
     def _whole_part(self, name: str, rank: int) -> PartRecord:
         record = self.all_parts[name]
@@ -180,9 +180,7 @@ class SavedCheckpoint:
 
     def verify_share(self, rank: int) -> None:
         """The files that this rank reads."""
-        parts = (self.part(name, rank) for name in self.manifest["parts"])
-        chunks = (chunk for part in parts for array in part["arrays"].values() for chunk in array["chunks"])
-        self._verify_files({chunk["file"] for chunk in chunks})
+        self._verify_files({file for part in self.manifest["parts"] for file in self.files_of(part, rank)})
 
     def verify_together(self, group: Group) -> None:
         """Each rank checks a share of the files: where it can, those that it wrote and is about to read."""

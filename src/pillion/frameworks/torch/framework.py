@@ -14,7 +14,7 @@ from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
 from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
-from pillion.frameworks.torch.parallel import fsdp
+from pillion.frameworks.torch.parallel import fsdp, has_joined
 from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
 from pillion.group import Channel
 from pillion.store.staging import Pin
@@ -58,8 +58,7 @@ class Torch(Framework):
         return array.detach().clone()
 
     def channel(self) -> Channel | None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return distributed.StoreChannel() if joined and torch.distributed.get_world_size() > 1 else None
+        return distributed.StoreChannel() if has_joined() and torch.distributed.get_world_size() > 1 else None
 
     def shards(self, array: Any, turn: int | None = None) -> list[Shard] | None:
         if not distributed.is_dtensor(array):
@@ -107,8 +106,7 @@ class Torch(Framework):
         return lambda: tensors.to_numpy(values).tobytes()
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
-        is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return (norms.over_ranks if is_sharded else norms.norms)(arrays, order)
+        return (norms.over_ranks if has_joined() else norms.norms)(arrays, order)
 
     def generator(self, value: Any) -> Slot | None:
         return _slot(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None

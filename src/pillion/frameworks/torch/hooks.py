@@ -14,7 +14,7 @@ from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dott
 from pillion.frameworks.torch import internals, loader, modules, nesting
 from pillion.frameworks.torch.attributes import Attributes
 from pillion.frameworks.torch.module_attributes import ModuleAttributes
-from pillion.frameworks.torch.parallel import ddp, fsdp
+from pillion.frameworks.torch.parallel import ddp, fsdp, has_joined
 from pillion.frameworks.torch.stepping import UpdateCounter
 
 
@@ -156,8 +156,7 @@ class TorchHooks(FrameworkHooks):
             self._sigchld = None
 
     def _find_reducers(self) -> dict[str, ddp.Reducer]:
-        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return self._reducers.find(self.names()) if has_ranks else {}
+        return self._reducers.find(self.names()) if has_joined() else {}
 
     def _watch_optimizers(self, tracked: dict[str, Any]) -> None:
         held = [inner for each in tracked.values() for inner in nesting.held(each).values()]

@@ -92,7 +92,7 @@ def _values(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_recomputed(name: str, module: nn.Module, modules: Mapping[str, nn.Module]) -> bool:
-    if hasattr(module, f"{name}_mask"):  # so does pruning's, but the next round of pruning ranks the last call's
+    if hasattr(module, f"{name}_mask"):  # a pruned weight: the next round of pruning ranks its last value
         return False
     if any(isinstance(getattr(module, name + suffix, None), nn.Parameter) for suffix in _SOURCES):
         return True

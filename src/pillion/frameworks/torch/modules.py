@@ -168,8 +168,8 @@ class ModuleView:
     def check_frozen(self, saved: dict[str, str], planner: Planner) -> None:
         for name, expected in saved.items():
             item = self.entries[name]
-            # Format 1 began with a fingerprint of each rank's own shard.
-            if (self.fingerprints.get(name) or fingerprint_of(item)) != expected != _local_fingerprint(item):
+            is_same = expected == (self.fingerprints.get(name) or fingerprint_of(item))
+            if not (is_same or expected == _local_fingerprint(item)):  # version 0.1 took each rank's own shard
                 raise planner.mismatch("is frozen and was not saved, and the script now loads other values", name)
 
     def plan_entry(self, name: str, saved: Any, planner: Planner) -> Thunk:

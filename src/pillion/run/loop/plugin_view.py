@@ -159,10 +159,9 @@ class PluginView:
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         tracked = self._tracked
-        slots = generators.global_slots(devices=True) | generators.slots_of(tracked.generators())
         objects = [value for _, value in tracked.objects.values()]
         with contextlib.ExitStack() as undo:
-            undo.callback(generators.write, slots, generators.read(slots))
+            undo.enter_context(generators.kept(generators.of_loop(tracked.generators())))
             for framework in registry.active():
                 if framework.name != "numpy":
                     undo.enter_context(registry.extension(framework, "modes").kept(objects, tracked.things))

@@ -59,6 +59,8 @@ class KeyValueGroup:
         self._channel = channel
         self._prefix = f"pillion/{_launch(channel)}/{next(_runs)}/"  # one script may make several runs
         self._calls: collections.Counter[str] = collections.Counter()
+        self._broadcast: dict[str, list[str]] = {}
+        """On rank 0, by topic: the keys that another rank may still have to read."""
         self._hurried = False
         self._limit = threading.local()
         self._left = threading.Event()
@@ -73,8 +75,8 @@ class KeyValueGroup:
         for rank in range(1, self.size):
             values.append(self._await(f"{key}/{rank}", rank, topic))
             self.delete(f"{key}/{rank}")
-        while self._calls[f"deleted/{topic}"] < self._calls[f"broadcast/{topic}"]:  # each rank has come past these
-            self.delete(self._next(f"deleted/{topic}").replace("deleted", "broadcast", 1))
+        for sent in self._broadcast.pop(topic, ()):  # each rank has now come past these
+            self.delete(sent)
         return values
 
     def broadcast(self, topic: str, value: T) -> T:
@@ -82,6 +84,7 @@ class KeyValueGroup:
         if self.rank:
             return self._await(key, 0, topic)
         self.put(key, value)
+        self._broadcast.setdefault(topic, []).append(key)
         return json.loads(json.dumps(value))
 
     def exchange(self, numbers: Sequence[float], near: Any = None) -> list[Sequence[float]]:

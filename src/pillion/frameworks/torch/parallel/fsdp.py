@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pillion.frameworks.torch.parallel import internals
+from pillion.frameworks.torch.parallel import has_joined, internals
 
 FLAT_WRAPPER = "FullyShardedDataParallel"
 SHARDED_OVER = "_pillion_sharded_over"
@@ -65,5 +65,4 @@ def holds_back_gradients(module: nn.Module) -> bool:
 
 def _units(module: nn.Module, kind: str) -> list[Any]:
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), kind, None)
-    is_sharded = wrapper and torch.distributed.is_initialized()
-    return [each for each in module.modules() if isinstance(each, wrapper)] if wrapper and is_sharded else []
+    return [each for each in module.modules() if isinstance(each, wrapper)] if wrapper and has_joined() else []
