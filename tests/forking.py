@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
@@ -34,6 +35,20 @@ def python(*arguments, imports=()):
     """`subprocess.run`, for a Python command."""
     command = [sys.executable, *map(str, arguments)]
     return forking(subprocess.run, command, imports=imports, capture_output=True, text=True)
+
+
+class Server:
+    """Imports slow libraries once. `call` then runs a function there, whose harness children are its forks."""
+
+    def __init__(self, *imports):
+        start = (os.getcwd(), dict(os.environ), imports, int, (), {})
+        self._pool = ProcessPoolExecutor(1, harness._CONTEXT, initializer=_call, initargs=start)
+
+    def call(self, function, *args, **kwargs):
+        return self._pool.submit(function, *args, **kwargs).result()
+
+    def close(self):
+        self._pool.shutdown()
 
 
 def _call(folder, environment, imports, function, args, kwargs):

@@ -138,6 +138,9 @@ class PlainRun:
         vars(self._namespace).update(things)
         return self._namespace
 
+    def fit(self, trainer, *args, **kwargs):
+        return (trainer.fit if hasattr(trainer, "fit") else trainer.train)(*args, **kwargs)
+
     def steps(self, n):
         self._finished = False
         for step in range(self.step, n):

@@ -6,6 +6,7 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
 import types
 from collections.abc import Iterator
 
@@ -28,6 +29,14 @@ def callers() -> Iterator[tuple[int, types.FrameType]]:
         if not frame.f_code.co_filename.startswith(_PILLION):
             yield level, frame
         frame, level = frame.f_back, level + 1
+
+
+def above_trainer() -> list[types.FrameType] | None:
+    """If `run.fit` is running, the frames outside pillion that have led to it, nearest first."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    inside = [frame.f_code.co_filename.startswith(_PILLION) for frame in frames]
+    fit = next((n for n, frame in enumerate(frames) if inside[n] and frame.f_code.co_qualname == "Run.fit"), None)
+    return None if fit is None else [frame for n, frame in enumerate(frames) if n > fit and not inside[n]]
 
 
 @functools.cache

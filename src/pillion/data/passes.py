@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Protocol
 from pillion.data.feeds import FEEDS
 from pillion.data.feeds.base import Feed, Source
 from pillion.data.feeds.indexed import is_indexable
+from pillion.data.feeds.prepared import PreparedFeed
 from pillion.data.feeds.replay import ReplayFeed
 from pillion.data.feeds.seek import samplers_of
+from pillion.data.feeds.trainer import TrainerFeed
 from pillion.data.feeds.wrapped import WrappedFeed
 from pillion.data.inspect import survey
 from pillion.data.inspect.continuity import OUTLINE, Outline
@@ -138,7 +140,7 @@ class Pass:
         """Returns the reason why the resume is not exact, if there is one."""
         if position["method"] != self.method:
             # An earlier release may have had only a slower way for this data, and the pass is finished in that way.
-            is_older = isinstance(self._feed, WrappedFeed) and position["method"] == ReplayFeed.method
+            is_older = isinstance(self._feed, PreparedFeed | WrappedFeed) and position["method"] == ReplayFeed.method
             if not is_older:
                 return (
                     "the script now passes another kind of data to run.batches, so this pass starts from its beginning."
@@ -222,7 +224,7 @@ class Pass:
         before = continuity.follow(self._key, outline, inside=inside)
         for doubt in found.doubts(continuity.memory.setdefault(self._key, [])):
             continuity.doubt(doubt)
-        if before is None:
+        if before is None or isinstance(self._feed, TrainerFeed):  # the passes of its loaders make their own comparison
             return None, None
         steady = self._state.is_old(found.source, self._key[0]) if before.steady is None else before.steady
         change = outline.change_from(before) if steady and not found.is_tracked(found.source) else None
@@ -249,7 +251,7 @@ class Pass:
 
     def _after_first_item(self) -> None:
         self._report_losses()
-        if isinstance(self._feed, ReplayFeed) and not self._resumed and not self._feed.keeps_state:
+        if not self._resumed and not self._feed.keeps_state:
             self._notices.say_once("this data cannot seek, so a resume will replay the current pass up to its position")
         if self.method == "seek" and not self._outline.workers and self._survey.has_new_generator():
             self._continuity.doubt(survey.LATE_GENERATOR)

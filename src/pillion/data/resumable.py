@@ -107,16 +107,19 @@ class Resumable(Generic[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the data, as plain values and arrays. The global generators are not part of it."""
+        return fields.copied(self.position())
+
+    def position(self) -> dict[str, Any]:
+        """`state_dict` without the copy, which later items leave as it is."""
         if loaded := self._promised or self._waiting:
-            return fields.copied(loaded)
-        state = {
+            return loaded
+        return {
             "handed_out": self.handed_out,
             "passes": self._passes,
             "pass": self._pass.position() if self._pass else None,
             "hidden": self._look().changed() if self._passes and not self._pass else {},
             "continuity": self._hidden.continuity.state_dict(),
         }
-        return fields.copied(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next item is the one that followed when `state` was taken. No global generator is moved."""
@@ -135,9 +138,12 @@ class Resumable(Generic[T]):
         if state["pass"] is not None:
             passes.check_feed(state["pass"], "state", "pass")
 
+    def belong_to(self, tracked: Tracked) -> None:
+        self._host.tracked, self._host.things = tracked, tracked.things
+
     def join(self, tracked: Tracked) -> dict[str, Any]:
         """Returns the state to save. A promised one is marked, so that a resume does not take it for restored."""
-        self._host.tracked, self._host.things = tracked, tracked.things
+        self.belong_to(tracked)
         return self.state_dict() | ({"promised": True} if self._promised else {})
 
     def promise(self, state: dict[str, Any]) -> None:
@@ -161,6 +167,11 @@ class Resumable(Generic[T]):
         if self._promised:
             self.restore(self._promised)
         self._come_back()
+
+    def drop_pass(self) -> None:
+        """Nothing more will be asked of it, so a resume need not come back to it."""
+        if not self.is_endless_or_one_shot:
+            self._end_pass()
 
     def leave(self) -> None:
         """The workers end with the run. If the script goes on iterating, the data comes back as after a resume."""

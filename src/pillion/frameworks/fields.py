@@ -79,6 +79,8 @@ def own_state(value: Any) -> Slot | None:
     kind = type(value)
     if not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")) or hasattr(kind, "named_parameters"):
         return None
+    if is_prepared(value):  # Accelerate's has a `state_dict`, which then only raises
+        return None
     for getter, setter in (("state_dict", "load_state_dict"), ("get_state", "set_state")):
         if hasattr(kind, getter) and hasattr(kind, setter):
             return _own_slot(getattr(value, getter), getattr(value, setter))
@@ -147,6 +149,14 @@ def _drops_a_buffer(stream: Any) -> bool:
 
 def is_loader(value: Any) -> bool:
     return any(kind.__name__ == "DataLoader" and kind.__module__.startswith("torch.") for kind in type(value).__mro__)
+
+
+def is_prepared(value: Any) -> bool:
+    """Whether it is Accelerate's or Fabric's wrapper around a loader, and keeps no place in the pass of its own."""
+    name, stored = type(value).__name__, getattr(value, "__dict__", {})
+    if package_of(value) == "accelerate" and name in ("DataLoaderShard", "DataLoaderDispatcher"):
+        return stored.get("skip_batches") == 0 and stored.get("use_stateful_dataloader") is False
+    return name == "_FabricDataLoader" and package_of(value).startswith("lightning")
 
 
 def keepers(objects: Mapping[str, Any]) -> dict[str, Slot]:

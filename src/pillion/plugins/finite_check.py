@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from pillion import own_code
 from pillion.errors import listing
 from pillion.events import Skip
 from pillion.frameworks import jitted
@@ -55,6 +56,8 @@ class FiniteCheck(Plugin):
     def on_loop(self, run: RunView) -> None:
         self._guards = jitted.guards(run.tracked)
         self._has_scaler = run.loss_scale() is not None
+        if own_code.above_trainer() is not None:  # many a pretrained model has an unused parameter, to no harm
+            self._idle.conclude()
 
     def on_step_start(self, run: RunView) -> None:
         if self._step.checked or self._step.logged is not None:  # between the steps, so it belongs to none

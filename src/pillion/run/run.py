@@ -16,11 +16,13 @@ from pillion.data import passes
 from pillion.data.resumable import for_batches
 from pillion.errors import UsageError
 from pillion.group import Group, on_main
+from pillion.integrations import trainers
 from pillion.plugins.base import Plugin
 from pillion.plugins.defaults import with_defaults
 from pillion.run import notebook
 from pillion.run.attempt import Attempt
 from pillion.run.cursor import Budget
+from pillion.run.loop.fit import Fit
 from pillion.run.loop.iterators import Steps
 from pillion.run.loop.loop import Batches
 from pillion.run.options import REHEARSAL, Options, ResumeMode, resume_mode
@@ -194,6 +196,22 @@ class Run:
 
         return Steps(begin)
 
+    def fit(self, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fit` of a Lightning trainer, or `train` of a transformers one, under this run. Returns its result.
+
+        The run tracks all that the trainer holds, and a step is one update.
+        """
+        train = trainers.integration_for(trainer)
+        if self._cells.is_new_for_loop() and self._current().loop.entered:
+            self._current().close(None)  # a cell runs again
+        attempt = self._current()
+        fit = Fit(attempt.loop, attempt.group.size)
+        try:
+            return train(fit, trainer, *args, **kwargs)
+        except BaseException as error:  # the trainer cannot go on from the middle of a step, so nor can the attempt
+            attempt.close(error)
+            raise
+
     def check(self, loss: Any = None, *, of: Any = None, grad_norm: Any = None) -> bool:
         """Call between backward and update. False means: skip the update.
 
@@ -288,13 +306,13 @@ class Run:
 
     def _relocate(self, choose: Callable[[Options], Path]) -> None:
         if not self._is_rehearsal:
-            group = find_group()
+            group = _find_group()
             self._group = group if group.size > 1 else None  # the script may yet join other processes
             folder = RunFolder(on_main(group, "folder", lambda: str(choose(self._options))))
             self._options = dataclasses.replace(self._options, folder=folder)
 
     def _begin_attempt(self, tracked: Tracked) -> None:
-        group, self._group = self._group or find_group(), None
+        group, self._group = self._group or _find_group(), None
         self._attempt = Attempt(self._options, group, tracked)
         self._options = dataclasses.replace(self._options, folder=self._attempt.folder, resume="auto")
         self._attempt.start()
@@ -313,6 +331,11 @@ class Run:
             else:
                 attempt.loop.settle()
             attempt.signals.uninstall()
+
+
+def _find_group() -> Group:
+    trainers.join_ranks()
+    return find_group()
 
 
 def _count(value: Any, name: str, least: int = 0) -> int | None:

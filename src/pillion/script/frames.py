@@ -52,7 +52,8 @@ class Script:
     """
 
     def __init__(self, outermost: "tuple[types.CodeType, bytecode.Loop] | None" = None) -> None:
-        stack = [frame for _, frame in own_code.callers()]
+        above_trainer = own_code.above_trainer()  # a trainer's loop is its own, and `run.fit` looks after that
+        stack = above_trainer or [frame for _, frame in own_code.callers()]
         # What runs a module, as `runpy` does, is a launcher and no part of the script.
         del stack[next((n + 1 for n, each in enumerate(stack) if each.f_code.co_name == "<module>"), len(stack)) :]
         packages = (_package(each.f_globals) for each in stack if not each.f_code.co_flags & inspect.CO_GENERATOR)
@@ -60,7 +61,7 @@ class Script:
         self._classes: dict[type, bool] = {}
         self.frames = [read(each) for each in reversed(stack) if self._is_own(each.f_code.co_filename, each.f_globals)]
         """Outermost first."""
-        looping = [each for each in self.frames if each.loops]
+        looping = [each for each in self.frames if each.loops and not above_trainer]
         consumers = [each for each in looping if not each.is_generator] or looping
         self.outermost = outermost or ((consumers[-1].code, consumers[-1].loops[-1]) if consumers else None)
         loops = [(frame, loop) for frame in looping for loop in frame.loops]

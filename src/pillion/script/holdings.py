@@ -52,6 +52,9 @@ class Holdings:
             return self._share_of(value.owner, all_but_left_out if value.takes_all else value.names)
         if "handed_out" in stored and objects.package_of(type(value)) == "pillion":  # a resumable
             return [each for each in reached_from(value.data).values() if can_be_data(each)]
+        if type(value).__name__ == "TrainerPart" and objects.is_pillions(value):
+            self._whole.add(id(value.trainer))
+            return value.holds()
         if names := saved_names(value, self._script):
             self._whole.remove(id(value))
             return self._share_of(value, names)

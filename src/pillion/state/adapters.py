@@ -23,6 +23,7 @@ _ADD_ONS = {
     "pillion.frameworks.selection": "pillion.state.attributes",
     "pillion.data.resumable": "pillion.data.resumable",
     "accelerate.accelerator": "pillion.integrations.accelerate",
+    "pillion.integrations.trainers.parts": "pillion.integrations.trainers.parts",
     "gymnasium": "pillion.integrations.gymnasium",
 }
 """Adapters that build on this package. Once the first module has been imported, the second one's `ADAPTER` counts."""

@@ -234,7 +234,11 @@ class Tracked:
     def epoch_start(self) -> bytes:
         """The global generators and the cheap share of each part, for running an epoch's head a second time."""
         self._assigned_in_steps.clear()
-        parts = {name: encode_epoch_start(value, name, self) for name, value in self.things.items()}
+        return self.rewind_point(self.things)
+
+    def rewind_point(self, names: Collection[str]) -> bytes:
+        """`epoch_start` for some parts alone."""
+        parts = {name: encode_epoch_start(self.things[name], name, self) for name in names}
         return json.dumps([encode_epoch_start(generators.global_states(), "generators", self), parts]).encode()
 
     def rewind(self, epoch_start: bytes) -> None:

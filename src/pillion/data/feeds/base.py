@@ -53,6 +53,11 @@ class Feed(ABC):
     """Whether it finds the end of data of known length without loading a sample."""
 
     @property
+    def keeps_state(self) -> bool:
+        """Whether a resume gets here without loading the pass again. Known once an item has been fetched."""
+        return True
+
+    @property
     def replays(self) -> bool:
         """Whether a resume from here gets the data's fields back by running its code, and so needs no copy of them."""
         return False

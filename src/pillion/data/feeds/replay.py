@@ -44,7 +44,6 @@ class ReplayFeed(Feed):
 
     @property
     def keeps_state(self) -> bool:
-        """Known once an item has been fetched."""
         return self._read_state is not None and self._read_state() is not None
 
     @property

@@ -135,7 +135,8 @@ class Survey:
         persistent = loader.num_workers and loader.persistent_workers
         if loader.num_workers and not getattr(loader, "in_order", True):
             self.caveat = "the loader has in_order=False, so its order depends on timing"
-        is_wanted = persistent or (len(self.loaders) == 1 and not _is_streamed(loader))
+        can_come_back = fields.is_prepared(self._data) or not _is_streamed(loader)
+        is_wanted = persistent or (len(self.loaders) == 1 and can_come_back)
         if path and (not is_wanted or package_of(_torch().kept_iterator(loader)) not in ("builtins", "pillion")):
             driver = None  # the script is reading from its workers, so they cannot be replaced
         else:

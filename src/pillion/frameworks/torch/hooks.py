@@ -134,6 +134,19 @@ class TorchHooks(FrameworkHooks):
                     internals.record_overflow(self._scaler_of(optimizer), optimizer)
                     self._skipped.append(optimizer)
 
+    def drop_update(self, optimizer: Any, is_dropped: bool) -> None:
+        """A trainer calls `step` whatever a check has said. Without gradients, that changes nothing."""
+        if counter := self.counter_of(optimizer):
+            counter.is_dropped = is_dropped
+        if not is_dropped:
+            return
+        if self._scalers:  # it has to see the overflow, to lower its scale
+            scaler, members = self._scaler_of(optimizer), nesting.nested(optimizer).values()
+            if {internals.scaler_stage(scaler, each) for each in members} <= {None, "READY"}:
+                scaler.unscale_(optimizer)
+        for parameter in nesting.parameters(optimizer):
+            parameter.grad = None
+
     def expect_worker_deaths(self) -> None:
         # torch's SIGCHLD handler raises at any line, even in the middle of an update or a save. That is right only
         # while the script waits for the dead worker.

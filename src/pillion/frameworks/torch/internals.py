@@ -123,8 +123,10 @@ def set_buffer(module: nn.Module, name: str, buffer: torch.Tensor) -> None:
         setattr(module, name, buffer)
 
 
-DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"})
-"""Plain attributes that torch makes anew by itself. Under other names they would be saved, to no purpose."""
+DERIVED_ATTRIBUTES = frozenset(
+    {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl", "_metric_attributes", "_current_fx_name"}
+)
+"""Plain attributes that torch or Lightning makes anew by itself. Saved, they would be stale or of no use."""
 
 
 def hook_count(module: nn.Module) -> int:

@@ -1,5 +1,6 @@
 """Sees the updates of one tracked optimizer, whichever of the optimizers nested in it makes them."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ class UpdateCounter:
         self.members = list(nesting.nested(optimizer).values())
         self.count: int | torch.Tensor = 0
         self.is_blind = False
+        self.is_dropped = False
+        """Whether the step that comes next has had its gradients taken away, and so is no update."""
         self.written: set[str] = set()
         """The keys of `param_groups` that a step has been seen to write, such as Prodigy's step size."""
         self._wrappers = {id(each) for each in self.members if nesting.held(each)}
@@ -51,17 +54,33 @@ class UpdateCounter:
                         "in that class, or keep the optimizer that it wraps as an attribute."
                     )
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Any, args: Any = (), kwargs: Any = None) -> tuple[Any, Any] | None:
         # torch calls the hooks twice where a `step` calls that of its base class, or a wrapper passes them on.
         if (key := id(optimizer)) in self._running:
-            return
+            return None
+        arguments = None
         if key in self._wrappers:
             if not self._running:
                 self._stepped.clear()
         elif key in self._stepped or not self._stepped:
             self._stepped.clear()
-            self._before(self.name, self.optimizer)
+            if closure := kwargs and kwargs.get("closure"):  # as Lightning gives it; the gradients are yet to come
+                arguments = args, {**kwargs, "closure": self._announcing(closure)}
+            elif not self.is_dropped:
+                self._before(self.name, self.optimizer)
         self._running[key] = [] if self._is_stock else list(map(_options, nesting.groups(optimizer)))
+        return arguments
+
+    def _announcing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        calls = itertools.count()
+
+        def evaluate() -> Any:
+            loss = closure()
+            if not next(calls) and not self.is_dropped:
+                self._before(self.name, self.optimizer)
+            return loss
+
+        return evaluate
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if (before := self._running.pop(key := id(optimizer), None)) is None:
@@ -69,7 +88,7 @@ class UpdateCounter:
         for old, group in zip(before, nesting.groups(optimizer), strict=False):
             self.written.update(name for name, now in _options(group).items() if name not in old or old[name] != now)
         if key not in self._wrappers:
-            if not self._stepped:
+            if not (self._stepped or self.is_dropped):
                 # A fused optimizer under a scaler is called even on overflow, and then leaves the weights alone.
                 # The count then becomes a tensor, so that only a plugin that reads it waits for the device.
                 overflow = getattr(optimizer, "found_inf", None)

@@ -171,6 +171,29 @@ class Loop:
         if self.inbox.requests.pause and not (early or is_inner):
             self.leave_paused()
 
+    def end_training(self, *, keep_pass: bool) -> None:
+        """For a trainer, which decides by itself where `run.epochs` ends. It passes the last boundary.
+
+        With `keep_pass`, a budget that ends inside a pass leaves the run there, for a larger one to go on from.
+        """
+        cursor = self._cursor
+        if not (keep_pass and cursor.budget.is_reached(cursor.step, cursor.epoch)):
+            self.close_epoch()
+        if not cursor.is_spent(cursor.budget):
+            cursor.ending = "finish"
+        self._boundary()
+        self._batches = None
+        self.end_loop()
+
+    def close_epoch(self) -> None:
+        """For a trainer, which leaves a pass without asking for its end. Batches that made no update are no step."""
+        if self.state.stage is IN_STEP:
+            self.abandon_step()
+        if self._is_inner_loop():
+            self.end_loop()
+        if self._cursor.in_epoch:
+            self.end_step()
+
     # The boundary
 
     def _boundary(self) -> bool:

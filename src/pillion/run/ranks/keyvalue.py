@@ -37,7 +37,7 @@ def find_group() -> Group:
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError(
             "torchrun has started several ranks, and they do not know of each other yet. "
-            "Call torch.distributed.init_process_group() before pillion.Run."
+            "Call torch.distributed.init_process_group(), or build the trainer, before pillion.Run."
         )
     return Solo()
 

@@ -1,0 +1,1 @@
+"""`run.fit` for Lightning, under either of its names."""

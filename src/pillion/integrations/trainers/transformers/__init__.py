@@ -1,0 +1,1 @@
+"""`run.fit` for the Trainer of transformers, and its subclasses."""
