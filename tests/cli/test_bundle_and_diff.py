@@ -45,6 +45,14 @@ def test_what_is_not_in_the_run_is_refused(path, tmp_path, options, message):
     assert result.code == 2 and message in result.err and not (tmp_path / "file").exists()
 
 
+def test_a_run_with_no_usual_part_asks_for_one(path, tmp_path):
+    with pillion.Run(path) as run:
+        s = run.track(actor=torch.zeros(1), critic=torch.zeros(1))
+        for _ in run.steps(1):
+            s.actor += 1
+    assert "--part: actor, critic" in " ".join(call("bundle", path, "-o", tmp_path / "file").err.split())
+
+
 def test_a_jax_tree_is_bundled_from_the_part_params(path, tmp_path):
     with pillion.Run(path) as run:
         s = run.track(params={"w": jnp.ones(2, jnp.bfloat16)})

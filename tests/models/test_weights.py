@@ -174,3 +174,28 @@ def test_flax_and_equinox_targets_from_their_own_and_from_flat_files(file):
     safetensors.torch.save_file({"layers.0.weight": torch.ones(1, 2), "layers.0.bias": torch.ones(1)}, file)
     model = pillion.load_weights(eqx.nn.MLP(2, 1, 1, 0, key=jax.random.key(0)), file).value
     assert isinstance(model.layers[0].weight, jax.Array) and model(jnp.ones(2)).tolist() == [3]
+
+
+def test_a_single_file_beside_shards_is_refused_and_beside_a_leftover_index_is_not(tmp_path):
+    old, new, shard = nn.Linear(1, 1), nn.Linear(1, 1), tmp_path / "model-00001-of-00001.safetensors"
+    safetensors.torch.save_file(old.state_dict(), tmp_path / "model.safetensors")
+    safetensors.torch.save_file(new.state_dict(), shard)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(new.state_dict(), shard.name)}))
+    with pytest.raises(pillion.UsageError, match=r"model\.safetensors or model\.safetensors\.index\.json"):
+        pillion.load_weights(nn.Linear(1, 1), tmp_path)
+    assert frozen(pillion.load_weights(nn.Linear(1, 1), index).value) == frozen(new)
+    shard.unlink()
+    assert frozen(pillion.load_weights(nn.Linear(1, 1), tmp_path).value) == frozen(old)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_the_folders_of_dcp_and_orbax_are_recognised(tmp_path):
+    import orbax.checkpoint
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    orbax.checkpoint.PyTreeCheckpointer().save(tmp_path / "orbax/3", {"w": np.ones(1)})
+    for folder, name in (("dcp", "DCP"), ("orbax/3", "Orbax"), ("orbax", "Orbax")):
+        with pytest.raises(pillion.NotFound, match=name):
+            pillion.load_weights({"w": np.ones(1)}, tmp_path / folder)

@@ -11,6 +11,8 @@ class Recipe(NamedTuple):
     every: int
     warmup: bool
     offload: bool
+    of: str = "model"
+    """The name under which the model is tracked."""
 
 
 class MovingAverage(ABC):

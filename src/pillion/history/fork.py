@@ -14,7 +14,7 @@ from pillion.history.outline import Outline
 from pillion.history.reader import At, History
 from pillion.state.snapshot import OWN_PART
 from pillion.store import commit, files, index, journal, lineage, manifest, tables
-from pillion.store.checkpoint import SavedCheckpoint, checkpoint_name
+from pillion.store.checkpoint import Pruned, SavedCheckpoint, checkpoint_name, despite_pruning
 from pillion.store.folder import RunFolder
 from pillion.store.info import saved_behind
 from pillion.store.manifest import JournalRecord
@@ -29,6 +29,10 @@ def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At 
     Failing that, a `best` or `final` one is made into one, and a `crash` one gives way to the last before it; a
     warning says so.
     """
+    return despite_pruning(lambda: _fork(source, target, at))
+
+
+def _fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At) -> SavedCheckpoint:
     run, old, new = History(source), RunFolder(source), RunFolder(target)
     _require_free(new.path, old.path)
     there = [saved_behind(each) for each in run.checkpoints()]
@@ -111,7 +115,7 @@ def _copy_checkpoint(checkpoint: SavedCheckpoint, target: Path) -> None:
         SavedCheckpoint(target).verify()
     except (FileNotFoundError, CorruptCheckpoint):
         if not checkpoint.path.exists():
-            raise NotFound(f"The live run pruned {checkpoint.path} while it was being copied. Fork again.") from None
+            raise Pruned(f"The live run pruned {checkpoint.path} while it was being copied. Fork again.") from None
         SavedCheckpoint(checkpoint.path).verify()  # so that the error names the source's file
         raise
 

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pillion.errors import NotFound, PillionError, UsageError, did_you_mean, listing, warn
+from pillion.errors import NotFound, UsageError, did_you_mean, listing, warn
 from pillion.events import Event, Status
 from pillion.frameworks import registry
 from pillion.history.outline import Outline
 from pillion.state import per_rank, restore
 from pillion.state.decode import decode_part
 from pillion.store import lineage
-from pillion.store.checkpoint import ArrayReader, readable
+from pillion.store.checkpoint import ArrayReader, despite_pruning, readable
 from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo, saved_behind
 
@@ -112,16 +112,15 @@ class History:
         """
         if framework is not None and not registry.installed(framework):
             raise UsageError(f"framework must be one of {listing(registry.NAMES)} and installed, not {framework!r}.")
-        while True:
+
+        def read() -> Any:
             checkpoint = saved_behind(self.checkpoint(at))
-            try:
-                checkpoint.verify(part)
+            with ArrayReader(checkpoint) as reader:
+                reader.hold(part)
                 per_rank.warn_reader(checkpoint, part)
-                with ArrayReader(checkpoint) as reader:
-                    return restore.build(decode_part(checkpoint.part(part), reader), framework)
-            except PillionError:
-                if checkpoint.path.exists() or isinstance(at, CheckpointInfo):  # else the live run just pruned it
-                    raise
+                return restore.build(decode_part(checkpoint.part(part), reader), framework)
+
+        return despite_pruning(read)
 
     def _outline(self, *, newest_only: bool = False) -> Outline:
         """`newest_only` is for a question that the last attempt's journal answers, so that a mirror fetches less."""

@@ -1,6 +1,7 @@
-"""Makes a model file from a run's checkpoint, with no framework and without running the user's code."""
+"""Makes a model file from a run's checkpoint, without running the user's code. Only `--format hf` needs a framework."""
 
 import ast
+import contextlib
 import math
 import os
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any
 
 from pillion.errors import NotFound, UsageError, listing, warn
 from pillion.history.reader import At, History
-from pillion.models import files, format, sources
-from pillion.models.stored import MODULE, Stored
-from pillion.state import masking
+from pillion.models import blueprints, files, format, hugging_face, settings, sources
+from pillion.models.stored import Stored, module_extra
+from pillion.state import masking, per_rank
 from pillion.store import forms, lineage
-from pillion.store.checkpoint import SavedCheckpoint
+from pillion.store.checkpoint import SavedCheckpoint, despite_pruning
 from pillion.store.files import inside, read_json
 from pillion.store.folder import RunFolder
 from pillion.store.info import saved_behind
+from pillion.store.manifest import PartRecord
 from pillion.store.streams import checksum
 
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "pillion.")
@@ -28,33 +30,82 @@ _ENVIRONMENT = {
 
 
 def bundle(
-    run: sources.Source, path: str | os.PathLike[str], *, at: At, part: str | None, config_key: str | None
+    run: sources.Source,
+    path: str | os.PathLike[str],
+    *,
+    at: At,
+    part: str | None,
+    config_key: str | None,
+    for_hugging_face: bool = False,
 ) -> tuple[SavedCheckpoint, str]:
     """Returns the checkpoint and the part that were used."""
     history, target = History(sources.path_of(run)), sources.path_of(path)
-    folder, checkpoint = RunFolder(history.path), saved_behind(history.checkpoint(at))
-    if target.resolve().is_relative_to(folder.checkpoints.resolve()):
+    if target.resolve().is_relative_to(RunFolder(history.path).checkpoints.resolve()):
         raise UsageError(f"{target} lies among the run's checkpoints, which never change. Choose another place.")
-    part = part or _usual_part(checkpoint)
-    model = "model" if part.startswith("ema") and "model" in checkpoint.parts else part  # an average has no class
-    attempt = folder.attempt(checkpoint.attempt)
-    start, environment = lineage.start_of(folder, checkpoint.attempt), _environment(attempt)
-    with sources.opened_part(checkpoint, part) as stored:
+    with contextlib.ExitStack() as stack:
+
+        def open_part() -> tuple[SavedCheckpoint, str, Stored]:
+            checkpoint = saved_behind(history.checkpoint(at))
+            chosen = part or _usual_part(checkpoint)
+            return checkpoint, chosen, stack.enter_context(sources.opened_part(checkpoint, chosen))
+
+        checkpoint, part, stored = despite_pruning(open_part)
         if not stored.arrays:
-            raise UsageError(f"{stored.label} holds no arrays. Pick one of these: {listing(checkpoint.parts, 30)}.")
+            raise UsageError(
+                f"{stored.label} holds no arrays. Pass one of these as --part: {listing(checkpoint.parts, 30)}."
+            )
         if not checkpoint.healthy:
             warn(f"{checkpoint.path} holds non-finite values, in {listing(checkpoint.manifest['nonfinite'], 4)}.")
-        config = _below(start.config if start else history.config, config_key, history.path)
-        records = {"run": history.id, "step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
-        description = {
-            "class": _class(checkpoint, model, _sound_copies(attempt / "code", environment)),
-            "parameters": _counts(stored, environment.get("parameters", {}).get(model, {})),
-            "versions": _versions(stored, environment),
-            "bundled": {"part": part, "checkpoint": checkpoint.name, "kind": checkpoint.kind},
-            "frozen": stored.frozen,
-        }
-        format.write(target, stored, description | files.packed(config or None, records))
+        if for_hugging_face:
+            _write_folder(target, stored, checkpoint, blueprints.model_of(checkpoint, part))
+        else:
+            format.write(target, stored, _description(history, checkpoint, part, stored, config_key))
     return checkpoint, part
+
+
+def _write_folder(target: Path, stored: Stored, checkpoint: SavedCheckpoint, model: str) -> None:
+    if per_rank.weights(checkpoint, model):
+        raise UsageError(f"No rank had all of {stored.label}. Resume the job, and call save_pretrained there.")
+    record = checkpoint.part(model)
+    dtypes = {key: array["dtype"] for key, array in record["arrays"].items()}
+    described = blueprints.read(checkpoint, model).get("hugging_face")
+    hugging_face.write(target, stored, described, dtypes, module_extra(record, "frozen", [str], []))
+
+
+def _description(
+    history: History, checkpoint: SavedCheckpoint, part: str, stored: Stored, config_key: str | None
+) -> dict[str, Any]:
+    folder, model = RunFolder(history.path), blueprints.model_of(checkpoint, part)
+    attempt, blueprint = folder.attempt(checkpoint.attempt), blueprints.read(checkpoint, model)
+    start, environment = lineage.start_of(folder, checkpoint.attempt), _environment(attempt)
+    of_run = _below(start.config if start else history.config, config_key, history.path) or None
+    records = {"run": history.id, "step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
+    description = {
+        "class": _class(checkpoint, model, blueprint, _sound_copies(attempt / "code", environment)),
+        "parameters": _counts(stored, environment.get("parameters", {}).get(model, {})),
+        "versions": _versions(stored, environment),
+        "bundled": {"part": part, "checkpoint": checkpoint.name, "kind": checkpoint.kind},
+        "frozen": stored.frozen,
+        "settings": settings.without(blueprint.get("settings", []), _changed_attributes(checkpoint.part(model))),
+        **files.packed(of_run, records),
+    }
+    inner = blueprint.get("hugging_face", {})
+    is_pretrained = inner.get("prefix") == ""  # then the run's config can only mislead
+    if own := inner["config"] if is_pretrained else blueprint.get("config"):
+        description |= {"config": own[0], "run_config": None if is_pretrained else of_run}
+        description["exact"]["config"] = own[1]
+    return description
+
+
+def _changed_attributes(record: PartRecord) -> set[str]:
+    """By their names alone, since their values may be arrays in other files."""
+    try:
+        extras = record["structure"]["extras"]["value"]
+        layers = extras["attributes"]["value"].items()
+        changed = {f"{layer}.{name}".removeprefix(".") for layer, each in layers for name in each["value"]}
+        return changed | set(extras["withheld"]["value"])
+    except (LookupError, TypeError, AttributeError):
+        return set()
 
 
 def _environment(attempt: Path) -> dict[str, Any]:
@@ -100,14 +151,17 @@ def _versions(stored: Stored, environment: dict[str, Any]) -> dict[str, str]:
 def _usual_part(checkpoint: SavedCheckpoint) -> str:
     """The weights that earned the checkpoint's score."""
     names = (checkpoint.labels.get("scored"), "model", "params")
-    return next((name for name in names if name in checkpoint.parts), "model")
+    if found := next((name for name in names if name in checkpoint.parts), None):
+        return found
+    raise NotFound(
+        f"{checkpoint.path} has no part called `model` or `params`. Say which to bundle with --part: "
+        f"{listing(checkpoint.parts, 30)}."
+    )
 
 
-def _class(checkpoint: SavedCheckpoint, part: str, code: list[Path]) -> dict[str, Any] | None:
-    structure = checkpoint.part(part)["structure"]
-    name = Stored("", structure, {}).type
-    if name and structure["kind"] == MODULE:
-        name = structure["extras"]["value"].get("class", name)
+def _class(checkpoint: SavedCheckpoint, part: str, blueprint: blueprints.Blueprint, code: list[Path]) -> Any:
+    record = checkpoint.part(part)
+    name = blueprint.get("class") or module_extra(record, "class", str, Stored("", record["structure"], {}).type)
     if name is None or name.startswith(_WRAPPERS):
         return None
     described: dict[str, Any] = {"name": name, "doc": None, "source": None, "bases": []}

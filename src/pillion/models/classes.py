@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pillion.errors import NotFound, StateMismatch, UsageError, listing, warn
-from pillion.frameworks import registry
+from pillion.frameworks import registry, signatures
 from pillion.models import configs
 from pillion.state import masking
 from pillion.state.adapters import type_name
@@ -68,7 +68,7 @@ def find(saved: str | None, given: type | None, path: Path) -> type:
 
 def construct(kind: Any, config: Any, *, of_a_run: bool) -> Any:
     """`kind(config)`. Raises `Unfit`. A run's config holds more than the model's, which is then picked out of it."""
-    parameters = dict(inspect.signature(kind.__init__).parameters)
+    parameters = dict(signatures.of(kind.__init__).parameters)
     parameters.pop(next(iter(parameters)))
     hints = configs.annotations(kind.__init__)
     seeds = {name: registry.extension("jax", "models").seed(name) for name in _SEEDS if _needs(parameters.get(name))}
@@ -101,6 +101,11 @@ def construct(kind: Any, config: Any, *, of_a_run: bool) -> Any:
         raise configs.Unfit(f"its constructor takes no {listing(unknown)}")
     positional = [given.pop(name) for name in list(given) if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY]
     return kind(*positional, **given)
+
+
+def takes_only_a_config(kind: Any) -> bool:
+    """Whether all that the constructor is told is in one argument, so that no default can stand in for a setting."""
+    return [name for name in signatures.of(kind.__init__).parameters if name not in _SEEDS][1:] in (["config"], ["cfg"])
 
 
 def _needs(parameter: inspect.Parameter | None) -> bool:

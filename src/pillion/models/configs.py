@@ -13,6 +13,7 @@ import typing
 from typing import Any
 
 from pillion.errors import listing
+from pillion.frameworks import signatures
 from pillion.state.config import fields_of, to_plain
 from pillion.state.decode import KEEP, decode
 from pillion.state.encode import encode_epoch_start
@@ -42,11 +43,18 @@ def is_config(value: Any) -> bool:
     return fields_of(value) is not None
 
 
+def is_hugging_faces(config: Any) -> bool:
+    return hasattr(config, "from_dict") and hasattr(config, "to_dict")
+
+
+def as_saved(config: Any) -> Any:
+    """A Hugging Face config has more to it than its fields."""
+    return config.to_dict() if is_hugging_faces(config) else config
+
+
 def pack(config: Any) -> tuple[Any, Any]:
     """Plain JSON for people and, where that loses a tuple, an integer key or a NaN, a structure that does not."""
-    if hasattr(config, "from_dict") and hasattr(config, "to_dict"):
-        config = config.to_dict()  # a Hugging Face config has more to it than its fields
-    plain = to_plain(config)
+    plain = to_plain(config := as_saved(config))
     exact = _exact(config, plain)
     return plain, None if repr(exact) == repr(plain) else encode_epoch_start(exact, "config", NoRun())
 
@@ -71,7 +79,7 @@ def annotations(owner: Any) -> dict[str, Any]:
     except (NameError, TypeError, AttributeError):
         written: dict[str, Any] = {}
         for each in reversed(owner.__mro__) if isinstance(owner, type) else [owner]:
-            written |= inspect.get_annotations(each)
+            written |= signatures.annotations(each)
         names = vars(sys.modules.get(owner.__module__, typing))
         return {name: names.get(hint, hint) if isinstance(hint, str) else hint for name, hint in written.items()}
 
@@ -124,7 +132,7 @@ def _first_fit(kinds: tuple[Any, ...], value: Any, path: str) -> Any:
 
 def _from_mapping(kind: Any, arguments: tuple[Any, ...], value: dict[Any, Any], path: str) -> Any:
     try:
-        if hasattr(kind, "from_dict") and hasattr(kind, "to_dict"):
+        if is_hugging_faces(kind):
             return kind.from_dict(value)
         if field_names(kind) is not None:
             return _record(kind, value, path)

@@ -20,6 +20,7 @@ from pillion.models.stored import Stored, leaves, of_part
 from pillion.state import config as plain
 from pillion.state.values import encode_values
 from pillion.store import dtypes, limits
+from pillion.store.checkpoint import despite_pruning
 from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo
 
@@ -66,6 +67,10 @@ def diff(a: Any, b: Any, *, part: str | None = None, at: At = "latest") -> Diff:
     A side is a config, a model, or the path of a config file, a safetensors file, a checkpoint or a run. `part`
     narrows a checkpoint to one part, and `at` picks a run's checkpoint.
     """
+    return despite_pruning(lambda: _diff(a, b, part, at))
+
+
+def _diff(a: Any, b: Any, part: str | None, at: At) -> Diff:
     left, right = _side(a, at), _side(b, at)
     found, compared = Diff(), False
     run_and_model = (left.single and right.parts is not None) or (right.single and left.parts is not None)
@@ -77,13 +82,7 @@ def diff(a: Any, b: Any, *, part: str | None = None, at: At = "latest") -> Diff:
     if left.parts is not None and right.parts is not None and part is None:
         if left.step != right.step:
             found.append(_of_values("step", left.step, right.step))
-        for name in left.parts | right.parts:
-            if name in left.parts and name in right.parts:
-                with left.parts[name]() as old, right.parts[name]() as new:
-                    found += _of_trees(old, new, (name,))
-            else:
-                texts = ("tracked", "(not set)") if name in left.parts else ("(not set)", "tracked")
-                found.append(Difference(name, "missing", *texts))
+        found += _of_parts(left.parts, right.parts)
     elif left.has_values and right.has_values:
         with left.model(part) as old, right.model(part) as new:
             found += _of_trees(old, new, ())
@@ -143,6 +142,17 @@ def _side(value: Any, at: At) -> _Side:
             side.config = (file.description or {}).get("config")
     side.single = functools.partial(sources.opened, value, "model", "latest")
     return side
+
+
+def _of_parts(left: dict[str, Opener], right: dict[str, Opener]) -> Iterator[Difference]:
+    with contextlib.ExitStack() as stack:  # all are opened first, since a live run may prune them meanwhile
+        pairs = {name: [stack.enter_context(side[name]()) for side in (left, right)] for name in left if name in right}
+        for name in left | right:
+            if name in pairs:
+                yield from _of_trees(pairs[name][0], pairs[name][1], (name,))
+            else:
+                texts = ("tracked", "(not set)") if name in left else ("(not set)", "tracked")
+                yield Difference(name, "missing", *texts)
 
 
 def _config_file(path: Path) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import inspect
 import os
 import shutil
 import sys
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import PillionError, UsageError, listing
-from pillion.frameworks import generators, registry
+from pillion.frameworks import generators, registry, signatures
 from pillion.models.sources import path_of
 from pillion.models.stored import is_module
 from pillion.store import dtypes, files
@@ -122,7 +121,7 @@ def _arguments(model: Any, example: Any) -> tuple[tuple[Any, ...], dict[str, Any
         return example, {}
     if isinstance(example, Mapping):
         with contextlib.suppress(TypeError, ValueError):
-            inspect.signature(getattr(model, "forward", model)).bind(**example)
+            signatures.of(getattr(model, "forward", model)).bind(**example)
             return (), dict(example)
     return (example,), {}
 

@@ -7,14 +7,15 @@ import os
 import platform
 from typing import Any, TypeVar, overload
 
-from pillion.errors import CorruptCheckpoint, StateMismatch, UsageError, warn
+from pillion.errors import CorruptCheckpoint, StateMismatch, UsageError, listing, warn
 from pillion.frameworks import generators, registry
-from pillion.models import classes, configs, format, weights
+from pillion.models import blueprints, classes, configs, format, settings, weights
 from pillion.models.classes import register as register
 from pillion.models.sources import path_of
 from pillion.models.stored import Stored, is_module, of_part
 from pillion.models.summary import summary
 from pillion.state import masking, restore
+from pillion.state.config import changes
 from pillion.state.values import encode_values
 
 M = TypeVar("M")
@@ -29,7 +30,7 @@ def save_model(path: str | os.PathLike[str], model: Any, *, config: Any = None, 
     """
     description: dict[str, Any] = {}
     if is_module(model):
-        model = registry.extension("torch", "weights").plain_model(model)
+        model = registry.extension("torch", "wrappers").plain_model(model)
         description["torch"] = registry.extension("torch", "weights").notes(model)
     stored = of_part(encode_values(model, "model"), "the model")
     if not stored.arrays and not description:
@@ -99,18 +100,68 @@ def load_model(path: str | os.PathLike[str], cls: type | None = None) -> Any:
             return restore.build(stored.tree())
         kind: Any = classes.find(info["class"] and info["class"]["name"], cls, file.path)
         config = configs.unpack(info["config"], description.get("exact", {}).get("config"))
+        way_out = f"To load older files, give {kind.__qualname__} the class method {classes.HOOK}."
+        notes = description.get("torch")
+        if stored.frozen and not hasattr(kind, classes.HOOK):
+            raise StateMismatch(
+                f"{stored.label} holds only the parameters that trained. Build the model with its frozen weights, and "
+                "use pillion.load_weights."
+            )
         with generators.kept():
             if hasattr(kind, classes.HOOK):
+                # A hook may have been written for bundles that had only the run's config.
+                config = (description.get("run_config") or {}) | config if config else config
                 config, adapted = kind.adapt_saved(config, restore.build(stored.tree()), info)
-                stored = of_part(encode_values(adapted, "model"), stored.label)
+                stored, description = of_part(encode_values(adapted, "model"), stored.label), {}
             if f'"{masking.MASK}"' in json.dumps(config, default=str, skipkeys=True):
                 warn(f"The config in {file.path} had values that looked like secrets. They are now {masking.MASK!r}.")
-            way_out = f"To load older files, give {kind.__qualname__} the class method {classes.HOOK}."
             try:
-                model = classes.construct(kind, config, of_a_run=bool(info["bundled"]))
+                if info["bundled"]:
+                    model = _from_bundle(kind, config, description, stored.label)
+                else:
+                    model = classes.construct(kind, config, of_a_run=False)
             except configs.Unfit as reason:
                 raise StateMismatch(f"{file.path} cannot become a {kind.__qualname__}: {reason}. {way_out}") from reason
-            return _filled(model, stored, description.get("torch"), way_out)
+            return _filled(model, stored, notes, way_out)
+
+
+def _from_bundle(kind: Any, config: Any, description: dict[str, Any], label: str) -> Any:
+    """Nobody has said that a bundle's config is what the constructor took, so the result is checked."""
+    is_own, of_a_run = "run_config" in description, True
+    if is_pretrained := hasattr(getattr(kind, "config_class", None), "model_type"):
+        groups = (each for each in (config, (config or {}).get("model")) if isinstance(each, dict))
+        if whole := next((each for each in groups if "transformers_version" in each), None):  # from its `to_dict`
+            config, of_a_run = whole, False
+        elif description:
+            warn(
+                f"{label} has the config of its run and not that of its {kind.__name__}, whose defaults stand in for "
+                "the rest. If the script set others, this is another architecture: build the model as the script did, "
+                "and use pillion.load_weights."
+            )
+    is_saved_class = kind.__qualname__ == (description.get("class") or {"name": ""})["name"].rpartition(":")[2]
+    trained = description.get("settings", []) if is_saved_class else []  # a subclass is free to differ
+
+    def checked(model: Any, differences: list[str]) -> Any:
+        if differences:
+            raise StateMismatch(
+                f"The config in {label} builds another {kind.__name__} than the one that was trained: "
+                f"{listing(differences, 4)}. Build the model as the script did, and use pillion.load_weights. A class "
+                "that keeps all its arguments in self.config is built from those."
+            )
+        return model
+
+    try:
+        model = classes.construct(kind, config, of_a_run=of_a_run)
+        return checked(
+            model, [] if is_own and classes.takes_only_a_config(kind) else settings.differences(trained, model)
+        )
+    except Exception:  # what a model keeps as its config need not be what its constructor takes
+        if is_own and not is_pretrained:
+            with contextlib.suppress(Exception):
+                model = classes.construct(kind, description["run_config"], of_a_run=True)
+                if not changes(configs.pack(blueprints.own_config(model))[0], description["config"]):
+                    return checked(model, settings.differences(trained, model))
+        raise
 
 
 def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
@@ -118,11 +169,6 @@ def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
         model = weights.load(model, stored, strict=True, way_out=way_out, convert=False).value
         is_jax = any(array.framework == "jax" for array in stored.arrays.values())
         return registry.extension("jax", "models").evaluating(model) if is_jax else model
-    if stored.frozen:
-        raise StateMismatch(
-            f"{stored.label} holds only the parameters that trained. Build the model with its frozen weights, and use "
-            "pillion.load_weights."
-        )
     state = restore.build(stored.tree(), "torch")
     try:
         registry.extension("torch", "weights").adopt_state(model, state, notes)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, StorageError, UsageError
 from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.models import settings
 from pillion.models.stored import Stored, by_key
 from pillion.state.decode import reader_of
 from pillion.store import dtypes, files, forms, limits, seal, tensorfile
@@ -34,6 +35,8 @@ _FORM = {
     "class?": forms.Either(None, {"name": str, str: object}),
     "config?": forms.Either(None, dict),
     "bundled?": dict,
+    "run_config?": forms.Either(None, dict),
+    "settings?": settings.FORM,
     "torch?": {"versions": {str: {str: object}}, "buffers": {str: str}, str: object},
     str: object,
 }
@@ -53,7 +56,7 @@ def write(path: Path, stored: Stored, description: dict[str, Any]) -> None:
     for key, array in stored.arrays.items():
         spec = array.spec
         tensor = tensors.setdefault(
-            array.identity, tensorfile.Tensor(key, spec.dtype, spec.shape, functools.partial(_content, array))
+            array.identity, tensorfile.Tensor(key, spec.dtype, spec.shape, functools.partial(content, array))
         )
         traits = {name: value for name, value in spec.traits.items() if name not in _PLACEMENT}
         arrays[key] = [tensor.key, spec.dtype, spec.shape, array.framework, traits]
@@ -79,7 +82,7 @@ def write(path: Path, stored: Stored, description: dict[str, Any]) -> None:
                 files.sync(file.fileno())
 
 
-def _content(array: SavedArray) -> dtypes.Bytes:
+def content(array: SavedArray) -> dtypes.Bytes:
     return dtypes.as_bytes(array.read())
 
 
@@ -119,7 +122,8 @@ class WeightsFile:
                     raise ValueError(name)
                 arrays[name] = self._array(key, ArraySpec(dtype, tuple(shape), dict(traits)), str(framework))
             frozen = dict(self.description.get("frozen", {}))
-            return Stored(str(self.path), self.description["structure"], arrays, frozen)
+            versions = self.description.get("torch", {}).get("versions")
+            return Stored(str(self.path), self.description["structure"], arrays, frozen, versions=versions)
 
     def _spec(self, key: str) -> ArraySpec:
         entry = self._file.header[key]

@@ -5,11 +5,12 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pillion.errors import CorruptCheckpoint, NotFound, UsageError, listing
 from pillion.history.reader import At, History
-from pillion.models import format
-from pillion.models.stored import Stored, by_key, of_record
+from pillion.models import adapters, blueprints, format
+from pillion.models.stored import Stored, by_key, module_extra, of_record
 from pillion.state import per_rank
 from pillion.store import files, limits, manifest, tensorfile
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
@@ -17,6 +18,14 @@ from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo, saved_behind
 
 Source = str | os.PathLike[str] | History | CheckpointInfo
+
+_INDEX = f"{tensorfile.SUFFIX}.index.json"
+_FOREIGN = {
+    ("*.distcp",): "a checkpoint of torch.distributed.checkpoint (DCP), whose index is a pickle that could run code. "
+    "If you trust it, read it with dcp.load",
+    ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"): "an Orbax checkpoint. Restore it with orbax.checkpoint",
+}
+"""The files by which another tool's folder is known, there or one level down, and how to read it."""
 
 
 def path_of(source: Source) -> Path:
@@ -48,35 +57,68 @@ def opened(source: Source, part: str, at: At) -> Iterator[Stored]:
             yield stored
         return
     with contextlib.ExitStack() as stack:
-        found = [stack.enter_context(format.opened(file)) for file in (_shards(path) if path.is_dir() else [path])]
-        if part not in ("model", (found[0].description or {}).get("bundled", {}).get("part")):
+        found = [stack.enter_context(format.opened(file)) for file in _files(path)]
+        first = found[0]
+        if part not in ("model", (first.description or {}).get("bundled", {}).get("part")):
             raise NotFound(f"{path} holds one model, and no part {part!r}. Leave `part` out, or load from the run.")
-        yield found[0].stored() if len(found) == 1 else _merged(path, [file.stored() for file in found])
+        stored = first.stored() if len(found) == 1 else _merged(path, [file.stored() for file in found])
+        stored.has_config_file = first.description is None and first.path.with_name("config.json").exists()
+        stored.adapter = _adapter_config(first.path) if first.path.name == adapters.WEIGHTS else None
+        yield stored
 
 
 @contextlib.contextmanager
 def opened_part(checkpoint: SavedCheckpoint, part: str) -> Iterator[Stored]:
-    checkpoint.verify(part)
-    per_rank.warn_reader(checkpoint, part)
     with ArrayReader(checkpoint) as reader:
-        yield of_record(checkpoint.part(part), reader, f"the part {part!r} of {checkpoint.path}")
+        reader.hold(part)
+        per_rank.warn_reader(checkpoint, part)
+        stored = of_record(checkpoint.part(part), reader, f"the part {part!r} of {checkpoint.path}")
+        if (model := blueprints.read(checkpoint, part).get("average_of")) in checkpoint.parts:
+            stored.frozen = module_extra(checkpoint.part(str(model)), "fingerprints", {str: str}, {})
+        yield stored
 
 
 def _indexes(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"*{tensorfile.SUFFIX}.index.json"))
+    return sorted(folder.glob(f"*{_INDEX}"))
 
 
-def _shards(folder: Path) -> list[Path]:
+def _files(path: Path) -> list[Path]:
     """As Hugging Face lays them out: one file, or an index that names several."""
-    single = folder / f"model{tensorfile.SUFFIX}"
-    candidates = [single] if single.exists() else _indexes(folder) or sorted(folder.glob(f"*{tensorfile.SUFFIX}"))
-    if len(candidates) != 1:
-        raise NotFound(
-            f"{folder} is not a run or a checkpoint, and does not hold exactly one model in safetensors (found: "
-            f"{listing(each.name for each in candidates)}). Name the file. pillion opens no pickle (.bin, .pt)."
-        )
-    if (index := candidates[0]).suffix != ".json":
-        return candidates
+    if not path.is_dir():
+        return _listed(path) if path.name.endswith(_INDEX) and path.exists() else [path]
+    if (single := path / f"model{tensorfile.SUFFIX}").exists():
+        # An index alone is no doubt: `save_pretrained` removes the shards that it replaces, and leaves that.
+        if shards := sorted(path.glob(f"model-*-of-*{tensorfile.SUFFIX}")):
+            raise UsageError(
+                f"{path} holds both {single.name} and shards such as {shards[0].name}, and one of the two is left from "
+                f"an earlier save. Name the one that you mean: {single.name} or model{_INDEX}."
+            )
+        return [single]
+    candidates = _indexes(path) or sorted(path.glob(f"*{tensorfile.SUFFIX}"))
+    if len(candidates) == 1:
+        return _listed(candidates[0]) if candidates[0].name.endswith(_INDEX) else candidates
+    for marks, what in () if candidates else _FOREIGN.items():
+        if any(next(path.glob(above + mark), None) for mark in marks for above in ("", "*/")):
+            raise NotFound(f"{path} holds {what}, and pass the result to pillion.save_model.")
+    raise NotFound(
+        f"{path} is not a run or a checkpoint, and does not hold exactly one model in safetensors (found: "
+        f"{listing(each.name for each in candidates)}). Name the file. pillion opens no pickle (.bin, .pt)."
+    )
+
+
+def _adapter_config(weights: Path) -> dict[str, Any] | None:
+    path = weights.with_name(adapters.CONFIG)
+    if not path.exists():
+        return None
+    with files.explained("read", path):
+        data = limits.read(path, limits.RECORD_BYTES)
+    with contextlib.suppress(ValueError):
+        if isinstance(config := limits.parse_json(data), dict):
+            return config
+    raise CorruptCheckpoint(f"{path} is not the JSON of an adapter's config. Copy it again.")
+
+
+def _listed(index: Path) -> list[Path]:
     with files.explained("read", index):
         data = limits.read(index, limits.RECORD_BYTES)
     try:
@@ -85,7 +127,7 @@ def _shards(folder: Path) -> list[Path]:
             raise ValueError(names)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise CorruptCheckpoint(f"{index} does not list safetensors files in its own folder. Copy it again.") from None
-    return [folder / name for name in names]
+    return [index.with_name(name) for name in names]
 
 
 def _merged(folder: Path, shards: list[Stored]) -> Stored:

@@ -11,6 +11,7 @@ from pillion.state.adapters import adapter_for
 from pillion.state.decode import decode, decode_part, reader_of
 from pillion.state.digests import without_extras
 from pillion.state.encode import Part
+from pillion.store import forms
 from pillion.store.checkpoint import ArrayReader
 from pillion.store.manifest import PartRecord
 
@@ -33,6 +34,14 @@ class Stored:
     arrays: dict[str, SavedArray]
     frozen: dict[str, str] = field(default_factory=dict)
     """Fingerprints of the parameters that `pillion.trainable` left out."""
+    buffers: dict[str, Any] = field(default_factory=dict)
+    """Those that are in no state dict, which only a checkpoint has."""
+    versions: dict[str, Any] | None = None
+    """Of the submodules' formats, for their load hooks. Only a model file has them."""
+    has_config_file: bool = False
+    """Whether it lies beside a `config.json`, as what `save_pretrained` writes does."""
+    adapter: dict[str, Any] | None = None
+    """The config of the PEFT adapter that it is."""
 
     def tree(self) -> Any:
         return decode(self.structure, self.arrays.__getitem__)
@@ -75,8 +84,20 @@ def of_record(record: PartRecord, reader: ArrayReader, label: str) -> Stored:
     decode(structure, lambda key: used.setdefault(key, everything[key]))
     stored = Stored(label, structure, used)
     if stored.type and structure.get("kind") == MODULE:
-        stored.frozen = decode_part(record, reader).extras["fingerprints"]
+        extras = decode_part(record, reader).extras
+        stored.frozen, stored.buffers = extras["fingerprints"], extras["buffers"]
     return stored
+
+
+def module_extra(record: PartRecord, key: str, form: Any, default: Any) -> Any:
+    """One of a module's extras that holds no array, so that none of the part's files is needed."""
+    try:
+        found = (
+            decode(record["structure"]["extras"]["value"][key]) if record["structure"]["kind"] == MODULE else default
+        )
+    except (LookupError, TypeError):
+        return default
+    return found if forms.fits(found, form) else default
 
 
 def by_key(keys: Any) -> Any:

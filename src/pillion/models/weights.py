@@ -1,6 +1,8 @@
 """`load_weights`: a warm start, matched by name."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,14 +14,18 @@ from pillion.errors import StateMismatch, UsageError, listing, warn
 from pillion.frameworks import registry
 from pillion.frameworks.base import ArraySpec, Path, SavedArray, SavedObject, dotted
 from pillion.history.reader import At
-from pillion.models import sources
+from pillion.models import adapters, renaming, sources
 from pillion.models.stored import MODULE, Stored, children, is_module, leaves, objects_of, of_part
 from pillion.state import restore
 from pillion.state.decode import KEEP, reader_of
 from pillion.state.values import NoRun, encode_values
 from pillion.store import dtypes
+from pillion.store.checkpoint import despite_pruning
 
 _EXTRA_STATE = "_extra_state"
+
+_Places = dict[Path, tuple[ArraySpec | None, Hashable]]
+"""What each holds, or None where anything will do, and an identity that tied places share."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Loaded:
     """What `load_weights` returns."""
 
     missing: list[str]
-    """In the target and not in the source."""
+    """In the target and not in the source, and so left as they were."""
     unexpected: list[str]
     """In the source and not in the target."""
     mismatched: list[str]
@@ -37,40 +43,76 @@ class Loaded:
 
 
 def load_weights(
-    target: Any, source: sources.Source, *, part: str = "model", at: At = "latest", strict: bool = True
+    target: Any,
+    source: sources.Source,
+    *,
+    part: str = "model",
+    at: At = "latest",
+    strict: bool = True,
+    rename: renaming.Rename | None = None,
 ) -> Loaded:
     """Warm start a module or a tree from a run, a checkpoint, a safetensors file or a Hugging Face folder.
 
     Call it before `run.track`, so that a resume wins. The target keeps its devices and floating-point types. With
     `strict`, any name or shape that differs is an error. After an error the target is unchanged.
+
+    `rename` turns the source's names into the target's: a mapping of prefixes, or a function of a name. None in place
+    of the new one leaves the weight out.
     """
-    with sources.opened(source, part, at) as stored:
-        return load(target, stored, strict=strict, way_out="Pass strict=False to load what fits.")
+    with contextlib.ExitStack() as stack:
+        stored = despite_pruning(lambda: stack.enter_context(sources.opened(source, part, at)))
+        return load(target, stored, strict=strict, way_out="Pass strict=False to load what fits.", rename=rename)
 
 
-def load(target: Any, stored: Stored, *, strict: bool, way_out: str, convert: bool = True) -> Loaded:
+def load(
+    target: Any,
+    stored: Stored,
+    *,
+    strict: bool,
+    way_out: str,
+    convert: bool = True,
+    rename: renaming.Rename | None = None,
+) -> Loaded:
     """Without `convert`, the arrays of a tree take the saved dtypes."""
-    destination = _Destination(target)
-    match = _Match(stored, destination, convert)
-    missing, unexpected = destination.excuse(match.missing, match.unexpected, stored.frozen)
-    if strict and (missing or unexpected or match.mismatched):
-        rows = {"missing": missing, "unexpected": unexpected, "mismatched": list(match.mismatched.values())}
+    offered = _offered(stored.tree())
+    if rename is not None:
+        named = renaming.renamed({dotted(path): value for path, value in offered.items()}, rename)
+        offered = {(name,): value for name, value in named.items()}
+        stored = dataclasses.replace(stored, frozen=renaming.renamed(stored.frozen, rename))
+    destination, kind = _Destination(target, stored), type(target).__name__
+    match = _Match(destination.translate(offered), destination.places, convert)
+    missing, unexpected = destination.missing(match.missing), destination.unexpected(match.unexpected)
+    rows = {
+        "missing": [name for name in missing if name not in destination.may_differ],
+        "unexpected": [name for name in unexpected if name not in destination.may_differ],
+        "mismatched": list(match.mismatched.values()),
+    }
+    if strict and any(rows.values()):
         table = "".join(f"  {title:<10}   {listing(names, 6)}\n" for title, names in rows.items() if names)
-        raise StateMismatch(f"{stored.label} does not fit this {type(target).__name__}.\n{table}{way_out}")
+        if hollow := [name for name in destination.hollow if name in missing]:
+            table += f"No state dict has {listing(hollow, 3)}. Make such tensors outside the meta device. "
+        raise StateMismatch(f"{stored.label} does not fit this {kind}.\n{table}{way_out}")
     if not match.found:
-        warn(f"Nothing in {stored.label} fits this {type(target).__name__}, so nothing was loaded. Check the names.")
+        warn(f"Nothing in {stored.label} fits this {kind}, so nothing was loaded. Check the names.")
     if match.rounded:
         console.say(f"rounded {console.plural(match.rounded, 'array')} of {stored.label} to the target's dtype")
-    return Loaded(missing, unexpected, list(match.mismatched), destination.fill(match.found, stored.label))
+    if stored.adapter is not None:
+        console.say(f"{stored.label} is an adapter, so the base model's weights stay as they were")
+    elif destination.unsaved:  # nothing tells whether they have values: after `to_empty`, they have not
+        console.say(f"left as they were, since no state dict has them: {listing(destination.unsaved, 4)}")
+    return Loaded(missing, unexpected, list(match.mismatched), destination.fill(match.found))
 
 
 class _Destination:
-    """The places that take a value: the entries of PyTorch modules, and all other arrays."""
+    """The places that take a value from one source: the entries of PyTorch modules, and all other arrays."""
 
-    def __init__(self, target: Any) -> None:
-        self._target = target
-        self.places: dict[Path, tuple[ArraySpec | None, Hashable]] = {}
-        """What each holds, or None where anything will do, and an identity that tied places share."""
+    def __init__(self, target: Any, stored: Stored) -> None:
+        self._target, self._stored = target, stored
+        self.places: _Places = {}
+        self.may_differ: set[str] = set()
+        """Names on one side only that the model itself accepts. They are reported, and are no error."""
+        self._of_base: set[str] = set()
+        """What an adapter's file is not meant to have."""
         modules: dict[Path, Any] = {(): target}
         self._tree, self._leaves = KEEP, dict[Path, Any]()
         if not is_module(target):
@@ -80,29 +122,71 @@ class _Destination:
             for path, leaf in leaves(self._tree):
                 if isinstance(leaf, SavedArray) and not any(path[: len(prefix)] == prefix for prefix in modules):
                     self.places[path] = leaf.spec, leaf.identity if leaf.framework == "torch" else path
-        self._modules = {path: registry.extension("torch", "weights").Entries(each) for path, each in modules.items()}
-        for prefix, entries in self._modules.items():
-            self.places.update(((*prefix, name), place) for name, place in entries.places().items())
         if not self.places and not modules:
             raise UsageError(f"This {type(target).__name__} holds no arrays to load into. Pass a model or its tree.")
+        build = functools.partial(restore.build, framework="torch")
+        self._modules = {
+            at: registry.extension("torch", "entries").Entries(each, build) for at, each in modules.items()
+        }
+        self.hollow = [dotted((*at, name)) for at, entries in self._modules.items() for name in entries.hollow]
+        self.unsaved = [dotted((*at, name)) for at, entries in self._modules.items() for name in entries.unsaved]
 
-    def excuse(self, missing: list[str], unexpected: list[str], frozen: dict[str, str]) -> tuple[list[str], list[str]]:
-        if entries := self._modules.get(()):
-            missing = [name for name in missing if not entries.is_as_saved(name, frozen)]
-            unexpected = [name for name in unexpected if not entries.ignores(name)]
-        return missing, unexpected
+    def translate(self, offered: dict[Path, Any]) -> dict[Path, Any]:
+        """Gives each module's share the names and values that the module will take. Only then are its places known."""
+        names = {dotted((*at, name)) for at, entries in self._modules.items() for name in entries.places}
+        # A path tells "a.b" from {"a": {"b": ...}}; a name lets a flat file into a nested tree.
+        result = {path: value for path, value in offered.items() if path in self.places}
+        nested = {path: value for path, value in offered.items() if len(path) > 1 and path[:-1] in self._modules}
+        named = {dotted(path): value for path, value in offered.items() if path not in result and path not in nested}
+        named = renaming.without_wrappers(named, names | set(map(dotted, self.places)))
+        others = set(map(dotted, self.places))
+        for at, entries in sorted(self._modules.items(), key=lambda pair: -len(dotted(pair[0]))):
+            prefix = dotted((*at, ""))
+            share = [name for name in named if name.startswith(prefix) and name not in others]
+            own = {name.removeprefix(prefix): named.pop(name) for name in share}
+            own |= {str(path[-1]): value for path, value in nested.items() if path[:-1] == at}
+            own = self._for_module(entries, prefix, own)
+            result.update(((*at, name), value) for name, value in own.items())
+            self.places.update(((*at, name), place) for name, place in entries.places.items())
+        paths = {dotted(path): path for path in self.places if path not in result}
+        return result | {paths.get(name, (name,)): value for name, value in named.items()}
 
-    def fill(self, found: dict[Path, Any], label: str) -> Any:
+    def _for_module(self, entries: Any, prefix: str, saved: dict[str, Any]) -> dict[str, Any]:
+        stored, aliases = self._stored, {}
+        if stored.adapter is not None:
+            aliases = renaming.adapter_places(entries.module, entries.places, stored)
+            own = set(aliases.values())
+            self._of_base |= {prefix + name for name in entries.places if name not in own and entries.has_values(name)}
+            if not any(name.startswith(adapters.WRAPPED) for name in entries.places):  # it was added in place
+                saved, aliases = (renaming.renamed(each, {adapters.WRAPPED: ""}) for each in (saved, aliases))
+        saved, heads = renaming.with_module_names(
+            saved, entries.pretrained, {*entries.places, *aliases}, is_their_file=stored.has_config_file
+        )
+        saved = renaming.renamed(saved, lambda name: aliases.get(name, name))
+        saved = saved if aliases else entries.through_hooks(saved, stored.versions)
+        optional = [name for name in entries.optional if name in entries.places and entries.has_values(name)]
+        self.may_differ |= {prefix + name for name in (*heads, *optional)}
+        hollow = {name: stored.buffers.get(prefix + name) for name in entries.hollow if name in entries.places}
+        return {name: value for name, value in hollow.items() if value is not None} | saved
+
+    def missing(self, paths: list[Path]) -> list[str]:
+        root = self._modules.get(())
+        names = [name for name in map(dotted, paths) if name not in self._of_base]
+        names = [name for name in names if not (root and root.is_as_saved(name, self._stored.frozen))]
+        fillable = set(map(dotted, self.places))
+        return names + [name for name in self.hollow if name not in fillable]
+
+    def unexpected(self, paths: list[Path]) -> list[str]:
+        owners = ((path, self._modules.get(path[:-1])) for path in paths)
+        return [dotted(path) for path, entries in owners if not (entries and entries.ignores(path[-1]))]
+
+    def fill(self, found: dict[Path, Any]) -> Any:
         immutable = any(getattr(leaf, "framework", None) == "jax" for _, leaf in leaves(self._tree))
-        planner = restore.Restorer(NoRun(), restore.Restoration(label), ("target",), lenient=True, anew=immutable)
+        restoration = restore.Restoration(self._stored.label)
+        planner = restore.Restorer(NoRun(), restoration, ("target",), lenient=True, anew=immutable)
         rebuild = planner.plan(self._with(found, self._tree, ()), self._target)
         for prefix, entries in self._modules.items():
-            values = {
-                path[-1]: value if isinstance(value, SavedArray) else restore.build(value, "torch")
-                for path, value in found.items()
-                if path[:-1] == prefix
-            }
-            entries.load(values)
+            entries.load({path[-1]: each for path, each in found.items() if path[:-1] == prefix}, self._stored.versions)
         for path in self._leaves.keys() & found.keys():
             registry.named("torch").overwrite(found[path], self._leaves[path].detach())
         return rebuild()
@@ -122,28 +206,22 @@ class _Destination:
 
 
 class _Match:
-    def __init__(self, stored: Stored, destination: _Destination, convert: bool) -> None:
+    def __init__(self, offered: dict[Path, Any], places: _Places, convert: bool) -> None:
         self.found: dict[Path, Any] = {}
         self.mismatched: dict[str, str] = {}
         self.rounded = 0
         self._convert = convert
-        offered = _offered(stored.tree())
-        # A path tells "a.b" from {"a": {"b": ...}}; a name lets a flat file into a nested tree.
-        named = {dotted(path): path for path in offered if path not in destination.places}
-        named = _without_wrappers(named, {dotted(path) for path in destination.places})
         tied: dict[Hashable, Any] = {}
-        absent = {}
-        for path, (spec, identity) in destination.places.items():
-            key = path if path in offered else named.pop(dotted(path), None)
-            if key is None:
-                absent[dotted(path)] = identity
-            elif problem := self._problem(offered[key], spec, tied.get(identity)):
+        for path, (spec, identity) in places.items():
+            if path not in offered:
+                continue
+            if problem := self._problem(offered[path], spec, tied.get(identity)):
                 self.mismatched[dotted(path)] = f"{dotted(path)} ({problem})"
             else:
-                tied[identity] = offered[key]
-                self.found[path] = self._fitted(offered[key], spec)
-        self.missing = [name for name, identity in absent.items() if identity not in tied]
-        self.unexpected = list(named)
+                tied[identity] = offered[path]
+                self.found[path] = self._fitted(offered[path], spec)
+        self.missing = [path for path, (_, identity) in places.items() if path not in offered and identity not in tied]
+        self.unexpected = [path for path in offered if path not in places]
 
     def _problem(self, saved: Any, spec: ArraySpec | None, twin: Any) -> str | None:
         if spec is None:
@@ -182,17 +260,6 @@ def _offered(node: Any, path: Path = ()) -> dict[Path, Any]:
     for key, child in (children(node) or {}).items():
         found.update(_offered(child, (*path, key)))
     return found
-
-
-def _without_wrappers(named: dict[str, Path], wanted: set[str]) -> dict[str, Path]:
-    """Other tools save the names that DDP and `torch.compile` give."""
-
-    def plain(name: str) -> str:
-        inner = name.replace("_orig_mod.", "")
-        return next((each for each in (name, inner, inner.removeprefix("module.")) if each in wanted), name)
-
-    renamed = {plain(name): path for name, path in named.items()}
-    return renamed if len(renamed) == len(named) else named
 
 
 def _is_float(dtype: str) -> bool:

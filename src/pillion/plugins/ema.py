@@ -72,7 +72,7 @@ class EMA(Plugin):
 
     def tracked_parts(self, run: RunView) -> Mapping[str, Any]:
         if self._average is None:
-            recipe = Recipe(self.decay, self.every, self.warmup, self.offload)
+            recipe = Recipe(self.decay, self.every, self.warmup, self.offload, self.of)
             self._average = registry.extension(self._framework(run), "averaging").Average(recipe)
             self._average.reset(run.tracked[self.of])
         return {self._part: self._average}

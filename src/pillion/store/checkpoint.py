@@ -1,22 +1,25 @@
 """Finding and reading checkpoints."""
 
+import contextlib
 import functools
 import math
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pillion.errors import CorruptCheckpoint, NotFound, did_you_mean, listing
+from pillion.errors import CorruptCheckpoint, NotFound, StorageError, did_you_mean, listing
 from pillion.group import Group, together
 from pillion.store import dtypes, files, manifest, receipts, streams, tables, tensorfile
 from pillion.store.manifest import ArrayRecord, Kind, Manifest, PartRecord
 from pillion.store.threads import Threads
+
+T = TypeVar("T")
 
 _NAME = re.compile(r"step-[0-9]{8,}-([0-9]{4,9})-([0-9]{4,12})")
 _RANK = re.compile(r"\.rank([0-9]{1,9})\.")
@@ -40,14 +43,46 @@ def checkpoint_names(root: Path) -> list[str]:
 
 def readable(root: Path, warn: Callable[[str], None] = lambda _: None) -> list["SavedCheckpoint"]:
     """Those whose manifests verify, oldest first."""
-    found = []
-    for path in checkpoint_paths(root):
-        try:
-            found.append(SavedCheckpoint(path))
-        except CorruptCheckpoint as error:
-            if path.exists():  # else the live run has just pruned it
+    found: dict[Path, SavedCheckpoint | None] = {}
+    while unseen := [path for path in checkpoint_paths(root) if path not in found]:
+        for path in unseen:
+            found[path] = None
+            try:
+                with noticing_pruning(path):
+                    found[path] = SavedCheckpoint(path)
+            except CorruptCheckpoint as error:
                 warn(f"{error} That checkpoint is left out.")
-    return found
+            except Pruned:
+                pass
+        if unseen[-1].exists():  # else a newer one has taken its place
+            break
+    return [each for each in found.values() if each]
+
+
+class Pruned(NotFound):
+    """A checkpoint was removed while it was being read, as a live run removes its older ones."""
+
+
+@contextlib.contextmanager
+def noticing_pruning(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CorruptCheckpoint, StorageError, OSError):
+        if os.path.exists(path):
+            raise
+        raise Pruned(f"{path} is gone: its run has pruned it. Read a newer checkpoint, or have more kept.") from None
+
+
+def despite_pruning(read: Callable[[], T]) -> T:
+    """Calls `read` again for as long as it finds another checkpoint than the one that it has just lost."""
+    lost = set()
+    while True:
+        try:
+            return read()
+        except Pruned as error:
+            if str(error) in lost:
+                raise
+            lost.add(str(error))
 
 
 def outline_of(content: Manifest) -> Manifest:
@@ -222,6 +257,13 @@ class ArrayReader:
     def __exit__(self, *_: object) -> None:
         for file in self._files.values():
             file.close()
+
+    def hold(self, part: str) -> None:
+        """Verifies the part's files and opens them, after which a live run may prune them."""
+        with noticing_pruning(self._folder):
+            self._checkpoint.verify(part)
+            for name in self._checkpoint.files_of(part):
+                self._file(name)
 
     def read_into(self, array: ArrayRecord, out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
         """Fill `out` with the region of its shape that starts at `offset`. Reads only the chunks that overlap it."""

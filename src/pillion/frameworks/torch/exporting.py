@@ -1,7 +1,6 @@
 """Exports a module to ONNX or `torch.export`, and runs what was written."""
 
 import contextlib
-import inspect
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pillion.frameworks import signatures
 from pillion.frameworks.torch import internals, tensors
-from pillion.frameworks.torch.weights import plain_model
+from pillion.frameworks.torch.wrappers import plain_model
 
 Outputs = list[NDArray[Any]]
 
@@ -90,7 +90,7 @@ class Exporter:
 
     def _in_order(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """That of the signature, which the exported inputs have."""
-        order = [name for name in inspect.signature(self._model.forward).parameters if name in kwargs]
+        order = [name for name in signatures.of(self._model.forward).parameters if name in kwargs]
         return {name: kwargs[name] for name in (*order, *kwargs)}
 
 

@@ -183,8 +183,11 @@ class ModuleView:
             raise planner.mismatch("is tied to another tensor now, and was not when it was saved", name)
         return planner.plan(saved, live.detach(), name)
 
-    def load(self, restored: dict[str, Any]) -> None:
-        """Most tensors are in place already. `load_state_dict` still runs, for the module's hooks and extra state."""
+    def load(self, restored: dict[str, Any], for_hooks: OrderedDict[str, Any] | None = None) -> None:
+        """Most tensors are in place already. `load_state_dict` still runs, for the module's hooks and extra state.
+
+        `for_hooks` has more entries, under names that the hooks know, and the submodules' versions that go with them.
+        """
         for name, item in restored.items():
             live = self.entries.get(name)
             if name not in self.entries:
@@ -197,8 +200,12 @@ class ModuleView:
             return
         current = self.module.state_dict(keep_vars=True)
         loaded = OrderedDict((name, restored[plain]) for name in current if (plain := self.plain(name)) in restored)
-        internals.set_versions(loaded, internals.versions_of(current))
-        options = {} if loaded.keys() == current.keys() else {"strict": False}  # an override may not take `strict`
+        versions, is_whole = internals.versions_of(current), loaded.keys() == current.keys()
+        if for_hooks is not None:
+            loaded.update(for_hooks)
+            versions.update(internals.versions_of(for_hooks))
+        internals.set_versions(loaded, versions)
+        options = {} if is_whole or for_hooks is not None else {"strict": False}  # an override may not take `strict`
         self.module.load_state_dict(loaded, **options)
 
     def set_buffer(self, name: str, buffer: torch.Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,16 @@ def build(saved: SavedArray, like: Any = MISSING) -> torch.Tensor:
     if tensor.is_cpu:
         staging.advise_huge_pages(tensor.data_ptr(), spec.nbytes)
     return overwrite(saved, tensor)
+
+
+def as_saved(like: torch.Tensor, compute: Callable[[], torch.Tensor]) -> SavedArray:
+    """A tensor of that shape and dtype, which is computed only when it is read."""
+
+    def read_into(out: NDArray[Any], offset: tuple[int, ...] | None = None) -> None:
+        starts = zip(offset or (0,) * out.ndim, out.shape, strict=True)
+        out[...] = to_numpy(compute())[tuple(slice(start, start + size) for start, size in starts)]
+
+    return SavedArray(ArraySpec(_NAMES[like.dtype], tuple(like.shape), {}), "torch", object(), read_into)
 
 
 def _home(spec: ArraySpec) -> torch.device:

@@ -1,6 +1,5 @@
-"""Puts saved weights into a module, by name: into one that exists, or one that was just built for them."""
+"""A model file's weights, into a module that was just built for them."""
 
-import re
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -8,66 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.frameworks.torch import internals, tensors
-from pillion.frameworks.torch.modules import ModuleView, fingerprint_of, unwrap
-
-
-class Entries:
-    """A module's state dict as the target of a warm start."""
-
-    def __init__(self, model: Any) -> None:
-        self._view = ModuleView(unwrap(model))
-
-    def places(self) -> dict[str, tuple[ArraySpec | None, Hashable]]:
-        places: dict[str, tuple[ArraySpec | None, Hashable]] = {}
-        for name, item in self._view.entries.items():
-            if not self._is_dense(name):
-                places[name] = None, (id(self), name)
-            elif item.is_meta:
-                places[name] = ArraySpec(str(item.dtype).removeprefix("torch."), tuple(item.shape), {}), id(item)
-            else:
-                places[name] = tensors.describe(item.detach()), tensors.identity(item)
-        return places
-
-    def is_as_saved(self, name: str, fingerprints: Mapping[str, str]) -> bool:
-        """Whether a frozen parameter, which was not saved, has the values that it had then."""
-        item = self._view.entries[name]
-        return name in fingerprints and not item.is_meta and fingerprint_of(item) == fingerprints[name]
-
-    def ignores(self, name: str) -> bool:
-        return any(re.search(pattern, name) for pattern in internals.ignored_keys(self._view.module))
-
-    def load(self, saved: Mapping[str, Any]) -> None:
-        self._view.load({name: self._filled(name, value) for name, value in saved.items()})
-
-    def _filled(self, name: str, saved: Any) -> Any:
-        if not isinstance(saved, SavedArray):
-            return saved
-        live = self._view.entries[name]
-        if not self._is_dense(name):
-            return tensors.build(saved)
-        if not live.is_meta:
-            return tensors.overwrite(saved, live.detach())
-        built = tensors.build(saved)
-        torch.utils.swap_tensors(
-            live, nn.Parameter(built, live.requires_grad) if isinstance(live, nn.Parameter) else built
-        )
-        return live.detach()
-
-    def _is_dense(self, name: str) -> bool:
-        item = self._view.entries[name]
-        whole = isinstance(item, torch.Tensor) and not name.endswith("_extra_state") and name not in self._view.lazy
-        return whole and item.layout is torch.strided
-
-
-def plain_model(model: Any) -> Any:
-    """The user's own module, out of `pillion.trainable`, DDP and `torch.compile`."""
-    module: Any = unwrap(model)
-    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
-    while isinstance(module, parallel) or internals.COMPILED_CHILD in internals.children(module):
-        (module,) = module.children()
-    return module
+from pillion.frameworks.torch.modules import ModuleView
 
 
 def notes(model: nn.Module) -> dict[str, Any]:

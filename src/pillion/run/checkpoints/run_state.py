@@ -10,6 +10,7 @@ from pillion.errors import CorruptCheckpoint, Untrackable
 from pillion.frameworks import generators
 from pillion.frameworks.base import SavedObject
 from pillion.group import Group
+from pillion.models import blueprints
 from pillion.run.cursor import Budget, Cursor
 from pillion.run.hooks import Hooks
 from pillion.run.record.notices import Notices
@@ -61,6 +62,7 @@ class RunState:
         self.data_state = DataState(notices.data_not_exact)
         self.data_pass: passes.Pass | None = None
         self._scores: tuple[int, dict[str, float]] = (0, {})
+        self._blueprints = blueprints.Blueprints()
 
     def encode(self, kind: Kind) -> dict[str, Part]:
         """The parts of a checkpoint: each tracked one, and then pillion's own."""
@@ -82,6 +84,7 @@ class RunState:
             "carried": self.data_state.state_dict(),
             "pass": data.position() if data else None,
             "plugins": self._hooks.state_dict(),
+            blueprints.KEY: self._blueprints.of(tracked.things),  # for `pillion bundle`; no resume reads it
         }
         parts[OWN_PART] = encode(own, OWN_PART, tracked)
         parts[OWN_PART].features.update(data.features if data else ())
