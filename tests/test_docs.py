@@ -93,7 +93,7 @@ def commands_in_the_docs():
 
 
 def test_the_commands_run(tmp_path, monkeypatch):
-    """Those that need a script or a tracker have tests of their own, and are only parsed."""
+    """Those that need a script, a tracker or transformers have tests of their own, and are only parsed."""
     monkeypatch.chdir(tmp_path)
     plugins = [pillion.Checkpoint(every=4), pillion.KeepBest(metric="val/loss", mode="min")]
     for name in ("a", "b", "first"):
@@ -106,7 +106,7 @@ def test_the_commands_run(tmp_path, monkeypatch):
     commands = commands_in_the_docs()
     assert len(commands) > 10
     for name, *arguments in commands:
-        if name in ("drill", "replay", "sync"):
+        if name in ("drill", "replay", "sync") or "hf" in arguments:
             surface.commands()[name].make_context(name, arguments)
         else:
             result = call(name, *arguments)

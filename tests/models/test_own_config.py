@@ -109,6 +109,18 @@ def test_a_hook_gets_the_flags_beside_the_models_own_config(bundle):
     assert pillion.load_model(file, Adapting).config == Config(4, 0.2)
 
 
+class Passing(Attending):
+    @classmethod
+    def adapt_saved(cls, config, weights, info):
+        return config, weights
+
+
+def test_a_hook_that_leaves_the_flags_as_they_are_does_not_vouch_for_them(bundle):
+    (model := Passing(4, heads=2)).out(torch.ones(4))
+    with pytest.raises(pillion.StateMismatch, match="num_heads"):
+        pillion.load_model(bundle(model, {"width": 4}), Passing)
+
+
 class Broken(nn.Linear):
     @property
     def config(self):

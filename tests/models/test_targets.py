@@ -145,6 +145,14 @@ def test_a_recurrent_layer_is_filled_however_it_was_built(file, built):
         assert torch.equal(target(x)[0], source(x)[0])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_takes_what_fits(file):
+    pillion.save_model(file, source := nn.Sequential(nn.Linear(2, 2)))
+    target = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.PReLU()))
+    assert pillion.load_weights(target, file, strict=False).missing == ["1.weight"]
+    assert torch.equal(target.state_dict()["0.weight"], source[0].weight)
+
+
 def test_a_lazy_layer_with_hooks_is_filled_or_named(file):
     source = nn.Sequential(nn.BatchNorm1d(2))
     source(torch.randn(3, 2))

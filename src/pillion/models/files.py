@@ -1,21 +1,21 @@
 """Model files: one safetensors file with the weights, the config and a description of the class."""
 
 import contextlib
+import copy
 import importlib.metadata
 import json
 import os
 import platform
 from typing import Any, TypeVar, overload
 
-from pillion.errors import CorruptCheckpoint, StateMismatch, UsageError, listing, warn
+from pillion.errors import CorruptCheckpoint, StateMismatch, UsageError, warn
 from pillion.frameworks import generators, registry
-from pillion.models import blueprints, classes, configs, format, settings, weights
+from pillion.models import classes, configs, format, rebuild, weights
 from pillion.models.classes import register as register
 from pillion.models.sources import path_of
 from pillion.models.stored import Stored, is_module, of_part
 from pillion.models.summary import summary
 from pillion.state import masking, restore
-from pillion.state.config import changes
 from pillion.state.values import encode_values
 
 M = TypeVar("M")
@@ -101,67 +101,27 @@ def load_model(path: str | os.PathLike[str], cls: type | None = None) -> Any:
         kind: Any = classes.find(info["class"] and info["class"]["name"], cls, file.path)
         config = configs.unpack(info["config"], description.get("exact", {}).get("config"))
         way_out = f"To load older files, give {kind.__qualname__} the class method {classes.HOOK}."
-        notes = description.get("torch")
-        if stored.frozen and not hasattr(kind, classes.HOOK):
-            raise StateMismatch(
-                f"{stored.label} holds only the parameters that trained. Build the model with its frozen weights, and "
-                "use pillion.load_weights."
-            )
         with generators.kept():
+            is_adapted = False
             if hasattr(kind, classes.HOOK):
                 # A hook may have been written for bundles that had only the run's config.
-                config = (description.get("run_config") or {}) | config if config else config
-                config, adapted = kind.adapt_saved(config, restore.build(stored.tree()), info)
-                stored, description = of_part(encode_values(adapted, "model"), stored.label), {}
+                given = (description.get("run_config") or {}) | config if config else config
+                wanted, adapted = kind.adapt_saved(copy.deepcopy(given), restore.build(stored.tree()), info)
+                is_adapted = repr(wanted) != repr(given)
+                config = wanted if is_adapted else config
+                stored = of_part(encode_values(adapted, "model"), stored.label)
             if f'"{masking.MASK}"' in json.dumps(config, default=str, skipkeys=True):
                 warn(f"The config in {file.path} had values that looked like secrets. They are now {masking.MASK!r}.")
             try:
-                if info["bundled"]:
-                    model = _from_bundle(kind, config, description, stored.label)
-                else:
+                if not info["bundled"]:
                     model = classes.construct(kind, config, of_a_run=False)
+                elif is_adapted:
+                    model = rebuild.unchecked(kind, config)
+                else:
+                    model = rebuild.from_bundle(kind, config, description, stored.label)
             except configs.Unfit as reason:
                 raise StateMismatch(f"{file.path} cannot become a {kind.__qualname__}: {reason}. {way_out}") from reason
-            return _filled(model, stored, notes, way_out)
-
-
-def _from_bundle(kind: Any, config: Any, description: dict[str, Any], label: str) -> Any:
-    """Nobody has said that a bundle's config is what the constructor took, so the result is checked."""
-    is_own, of_a_run = "run_config" in description, True
-    if is_pretrained := hasattr(getattr(kind, "config_class", None), "model_type"):
-        groups = (each for each in (config, (config or {}).get("model")) if isinstance(each, dict))
-        if whole := next((each for each in groups if "transformers_version" in each), None):  # from its `to_dict`
-            config, of_a_run = whole, False
-        elif description:
-            warn(
-                f"{label} has the config of its run and not that of its {kind.__name__}, whose defaults stand in for "
-                "the rest. If the script set others, this is another architecture: build the model as the script did, "
-                "and use pillion.load_weights."
-            )
-    is_saved_class = kind.__qualname__ == (description.get("class") or {"name": ""})["name"].rpartition(":")[2]
-    trained = description.get("settings", []) if is_saved_class else []  # a subclass is free to differ
-
-    def checked(model: Any, differences: list[str]) -> Any:
-        if differences:
-            raise StateMismatch(
-                f"The config in {label} builds another {kind.__name__} than the one that was trained: "
-                f"{listing(differences, 4)}. Build the model as the script did, and use pillion.load_weights. A class "
-                "that keeps all its arguments in self.config is built from those."
-            )
-        return model
-
-    try:
-        model = classes.construct(kind, config, of_a_run=of_a_run)
-        return checked(
-            model, [] if is_own and classes.takes_only_a_config(kind) else settings.differences(trained, model)
-        )
-    except Exception:  # what a model keeps as its config need not be what its constructor takes
-        if is_own and not is_pretrained:
-            with contextlib.suppress(Exception):
-                model = classes.construct(kind, description["run_config"], of_a_run=True)
-                if not changes(configs.pack(blueprints.own_config(model))[0], description["config"]):
-                    return checked(model, settings.differences(trained, model))
-        raise
+            return _filled(model, stored, description.get("torch"), way_out)
 
 
 def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
@@ -169,6 +129,11 @@ def _filled(model: Any, stored: Stored, notes: Any, way_out: str) -> Any:
         model = weights.load(model, stored, strict=True, way_out=way_out, convert=False).value
         is_jax = any(array.framework == "jax" for array in stored.arrays.values())
         return registry.extension("jax", "models").evaluating(model) if is_jax else model
+    if stored.frozen:
+        raise StateMismatch(
+            f"{stored.label} holds only the parameters that trained. Build the model with its frozen weights, and use "
+            "pillion.load_weights."
+        )
     state = restore.build(stored.tree(), "torch")
     try:
         registry.extension("torch", "weights").adopt_state(model, state, notes)

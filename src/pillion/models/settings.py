@@ -19,8 +19,9 @@ FORM = [({str: str}, [str])]
 
 _CLASS = "class"
 _INCIDENTAL = re.compile(
-    r"drop|train|deterministic|inference|running_average|checkpoint|inplace|verbose|debug|(^|_)(lr|seed|log|init)"
-    r"|device|rank|world_size|path|dir$|name$|cache|(in|num)_(features|channels)"
+    r"(^|_)(drop\w*|train(ing)?|deterministic|inference|running_average|checkpoint\w*|inplace|cached?|init(ialized)?"
+    r"|lr|learning_rate|decay|momentum|warmup|batch_size|epochs?|seed|verbose|debug|log|device|rank|world_size|path|dir"
+    r"|in_features|in_channels|num_features)(_|$)"
 )
 """Of no effect on what a model computes in eval mode, or shown by a shape, which a lazy layer learns late."""
 

@@ -43,6 +43,8 @@ class Entries:
         self._view = view = ModuleView(self.module)
         self.pretrained = dict(pretrained.outermost(self.module))
         self._tensors = dict(view.entries)
+        paths = self.module.named_modules(remove_duplicate=False)
+        self._by_path = {f"{path}." if path else "": each for path, each in paths}
         self.unsaved: list[str] = []
         """The parameters and buffers that its state dict leaves out."""
         self.hollow: list[str] = []
@@ -97,21 +99,21 @@ class Entries:
         is_inference = any(self.has_values(name) and _is_inference(self._tensors[name]) for name in found)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode() if is_inference else contextlib.nullcontext())
-            stack.enter_context(load_hooks.never_strict(self.module))
             for path, (owner, own) in self._hooked.items():
                 stack.enter_context(load_hooks.receiving(owner, functools.partial(self._receive, found, path)))
                 for_hooks.update((_listed(path) + key, item) for key, item in self._as_saved(own, None, path).items())
                 all_versions |= {
                     f"{path}{key}".rstrip("."): each for key, each in self._versions(versions, path).items()
                 }
+            stack.enter_context(load_hooks.never_strict(self.module) if for_hooks else contextlib.nullcontext())
             internals.set_versions(for_hooks, all_versions)
             direct = [name for name in found if name in self.hollow or not name.startswith(prefixes)]
             self._view.load({name: self._filled(name, self._tensors[name], found[name]) for name in direct}, for_hooks)
 
     def _look_beyond_state_dict(self) -> None:
         seen = set(map(id, self._tensors.values()))
-        for path, owner in self.module.named_modules():
-            prefix, registered = self._name(f"{path}." if path else ""), load_hooks.own_tensors(owner)
+        for path, owner in self._by_path.items():
+            prefix, registered = self._name(path), load_hooks.own_tensors(owner)
             for key, tensor in (*registered.items(), *_plain_tensors(owner)):
                 if id(tensor) in seen or (name := prefix + key) in self._view.entries:
                     continue
@@ -147,7 +149,7 @@ class Entries:
 
     def _as_saved(self, saved: Mapping[str, Any], versions: Versions | None, path: str) -> OrderedDict[str, Any]:
         """A state dict for the module at `path`, with the names that wrappers inside it add."""
-        below = (f"{name}." for name, _ in self.module.get_submodule(path[:-1]).named_modules() if name)
+        below = (f"{name}." for name, _ in self._by_path[path].named_modules() if name)
         raw = {self._name(path + each): _listed(each) for each in ("", *below)}
         state = OrderedDict[str, Any]()
         for name, value in saved.items():
@@ -158,7 +160,7 @@ class Entries:
 
     def _versions(self, versions: Versions | None, path: str) -> dict[str, Any]:
         """A source that has none gives none, as when torch loads any safetensors file."""
-        names = (name for name, _ in self.module.get_submodule(path[:-1]).named_modules(remove_duplicate=False))
+        names = (name for name, _ in self._by_path[path].named_modules(remove_duplicate=False))
         plain = {name: self._name(f"{path}{name}." if name else path)[:-1] for name in names}
         return {name: {} if versions is None else dict(versions.get(plain[name], {"version": 1})) for name in plain}
 

@@ -34,6 +34,8 @@ class Trial:
 
 def hooked(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The outermost modules that have a say in what they load. Each path ends in a dot, or is empty."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks, and so has none
+        return
     if internals.has_load_hooks(module) or (not path and type(module).load_state_dict is not nn.Module.load_state_dict):
         yield path, module
         return
@@ -98,7 +100,7 @@ def _copy_on_cpu(module: nn.Module) -> nn.Module:
     for each in module.modules():
         for tensor in (vars(each) | own_tensors(each)).values():
             if isinstance(tensor, nn.UninitializedBuffer):
-                copies[id(tensor)] = nn.UninitializedBuffer(dtype=tensor.dtype)
+                copies[id(tensor)] = type(tensor)(dtype=tensor.dtype)  # type: ignore[call-arg]
             elif type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta and id(tensor) not in copies:
                 twin = tensor.detach().to("cpu", copy=True)
                 copies[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if type(tensor) is nn.Parameter else twin

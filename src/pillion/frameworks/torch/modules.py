@@ -205,7 +205,7 @@ class ModuleView:
             loaded.update(for_hooks)
             versions.update(internals.versions_of(for_hooks))
         internals.set_versions(loaded, versions)
-        options = {} if is_whole or for_hooks is not None else {"strict": False}  # an override may not take `strict`
+        options = {} if is_whole or for_hooks else {"strict": False}  # an override may not take `strict`
         self.module.load_state_dict(loaded, **options)
 
     def set_buffer(self, name: str, buffer: torch.Tensor) -> None:

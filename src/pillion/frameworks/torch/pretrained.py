@@ -124,4 +124,7 @@ def save(kind: Any, config: dict[str, Any], state: dict[str, torch.Tensor], fold
     owners: dict[int, torch.Tensor] = {}
     for name, value in state.items():  # transformers refuses a tie that the config does not declare
         state[name] = value if owners.setdefault(id(value), places[name]) is places[name] else value.clone()
-    model.to(getattr(torch, config["dtype"])).save_pretrained(folder, state_dict=state)
+    try:
+        model.to(getattr(torch, config["dtype"])).save_pretrained(folder, state_dict=state)
+    except (ValueError, RuntimeError) as error:
+        raise StateMismatch(f"transformers refuses to save {label}: {error} Bundle without --format hf.") from error
