@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import pillion
+from pillion.models.blueprints import own_config
 from tests.cli.shell import call
 from tests.harness import frozen
 from tests.models.nets import Config, Net
@@ -138,6 +139,21 @@ def test_fabrics_wrapper_is_seen_through(bundle):
     model = Fabric(accelerator="cpu").setup(Net(Config(4, 0.2)))
     loaded = pillion.load_model(bundle(model, None))
     assert type(loaded) is Net and loaded.config == Config(4, 0.2) and frozen(loaded) == frozen(model.module)
+
+
+def test_lightnings_hyperparameters_are_a_config_and_a_module_without_them_is_left_alone(bundle):
+    from lightning import LightningModule
+
+    class Lit(LightningModule):
+        def __init__(self, width=1, scale=1.0, *, keep=True):
+            super().__init__()
+            self.layer = nn.Linear(width, 1)
+            if keep:
+                self.save_hyperparameters()
+
+    assert pillion.load_model(bundle(Lit(3, 0.5), None), Lit).hparams.scale == 0.5
+    before = set(vars(model := Lit(keep=False)))
+    assert own_config(model) is None and set(vars(model)) == before
 
 
 def wrapped(rank, path):

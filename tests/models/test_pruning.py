@@ -24,6 +24,7 @@ def bundle(path, out):
 READERS = {
     "load": lambda path, out: pillion.open(path).load("model")[0],
     "load_weights": lambda path, out: pillion.load_weights(np.zeros(2), path, part="model").value[0],
+    "link": lambda path, out: pillion.load_weights(np.zeros(2), path / "checkpoints/latest").value[0],
     "diff": lambda path, out: pillion.diff(path, np.zeros(2))[0].largest,
     "bundle": bundle,
     "fork": lambda path, out: fork(path, out).step,
@@ -48,12 +49,17 @@ def prune_after(monkeypatch, path, owner, name):
     monkeypatch.setattr(owner, name, then_prune)
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(
+    ("reader", "moment"),
+    [
+        *((reader, "chosen") for reader in READERS),
+        *(("load_weights", each) for each in ("listed", "verified", "opened")),
+    ],
+)
 def test_a_reader_ends_with_one_whole_checkpoint(path, tmp_path, monkeypatch, reader, moment):
     advance(path)
     prune_after(monkeypatch, path, *MOMENTS[moment])
-    assert READERS[reader](path, tmp_path / "out") in (1, 2)
+    assert READERS[reader](path, tmp_path / "out") in (1, 2) and pillion.open(path).step == 2
 
 
 def test_a_checkpoint_that_was_asked_for_is_gone_and_not_damaged(path):

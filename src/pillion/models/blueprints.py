@@ -20,7 +20,6 @@ KEY = "blueprints"
 
 Blueprint = dict[str, Any]
 
-_CONFIG_NAMES = ("config", "cfg", "hparams")
 _PACKED = forms.Either(None, (dict, object))
 _FORM = {
     "average_of?": str,
@@ -106,7 +105,8 @@ class Blueprints:
 
 
 def own_config(model: Any) -> Any:
-    found = (getattr(model, name, None) for name in _CONFIG_NAMES)
+    has_hparams = is_module(model) and registry.extension("torch", "internals").has_hparams(model)
+    found = (getattr(model, name, None) for name in ("config", "cfg", *["hparams"] * has_hparams))
     return next((each for each in found if configs.is_config(each) and each != {}), None)
 
 

@@ -13,7 +13,7 @@ from pillion.models import adapters, blueprints, format
 from pillion.models.stored import Stored, by_key, module_extra, of_record
 from pillion.state import per_rank
 from pillion.store import files, limits, manifest, tensorfile
-from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
+from pillion.store.checkpoint import ArrayReader, SavedCheckpoint, noticing_pruning
 from pillion.store.folder import RunFolder
 from pillion.store.info import CheckpointInfo, saved_behind
 
@@ -43,7 +43,12 @@ def checkpoint_of(source: Source, at: At) -> SavedCheckpoint | None:
         return saved_behind(History(path).checkpoint(at))
     if isinstance(source, CheckpointInfo):
         return saved_behind(source)
-    return SavedCheckpoint(path) if os.path.isfile(path / manifest.NAME) and not _indexes(path) else None
+    if path.name == "latest" and path.is_symlink() and RunFolder(path.parent.parent).holds_run():
+        path = path.parent / path.readlink()  # a live run moves the link
+    elif not os.path.isfile(path / manifest.NAME) or _indexes(path):
+        return None
+    with noticing_pruning(path):
+        return SavedCheckpoint(path)
 
 
 @contextlib.contextmanager
@@ -88,7 +93,10 @@ def _files(path: Path) -> list[Path]:
         return _listed(path) if path.name.endswith(_INDEX) and path.exists() else [path]
     if (single := path / f"model{tensorfile.SUFFIX}").exists():
         # An index alone is no doubt: `save_pretrained` removes the shards that it replaces, and leaves that.
-        if shards := sorted(path.glob(f"model-*-of-*{tensorfile.SUFFIX}")):
+        shards = sorted(path.glob(f"model-*-of-*{tensorfile.SUFFIX}"))
+        if (index := path / f"model{_INDEX}").exists():
+            shards += [each for each in _listed(index) if each != single and each.exists()]
+        if shards:
             raise UsageError(
                 f"{path} holds both {single.name} and shards such as {shards[0].name}, and one of the two is left from "
                 f"an earlier save. Name the one that you mean: {single.name} or model{_INDEX}."

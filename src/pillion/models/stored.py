@@ -92,12 +92,10 @@ def of_record(record: PartRecord, reader: ArrayReader, label: str) -> Stored:
 def module_extra(record: PartRecord, key: str, form: Any, default: Any) -> Any:
     """One of a module's extras that holds no array, so that none of the part's files is needed."""
     try:
-        found = (
-            decode(record["structure"]["extras"]["value"][key]) if record["structure"]["kind"] == MODULE else default
-        )
+        found = decode(record["structure"]["extras"]["value"][key])
     except (LookupError, TypeError):
         return default
-    return found if forms.fits(found, form) else default
+    return found if record["structure"].get("kind") == MODULE and forms.fits(found, form) else default
 
 
 def by_key(keys: Any) -> Any:

@@ -54,7 +54,8 @@ def load_weights(
     """Warm start a module or a tree from a run, a checkpoint, a safetensors file or a Hugging Face folder.
 
     Call it before `run.track`, so that a resume wins. The target keeps its devices and floating-point types. With
-    `strict`, any name or shape that differs is an error. After an error the target is unchanged.
+    `strict`, a name or shape that differs is an error, unless the model itself accepts it. After an error the target is
+    unchanged.
 
     `rename` turns the source's names into the target's: a mapping of prefixes, or a function of a name. None in place
     of the new one leaves the weight out.
@@ -78,7 +79,9 @@ def load(
     if rename is not None:
         named = renaming.renamed({dotted(path): value for path, value in offered.items()}, rename)
         offered = {(name,): value for name, value in named.items()}
-        stored = dataclasses.replace(stored, frozen=renaming.renamed(stored.frozen, rename))
+        # A function may know only the names of the state dict.
+        buffers = {} if callable(rename) else renaming.renamed(stored.buffers, rename)
+        stored = dataclasses.replace(stored, frozen=renaming.renamed(stored.frozen, rename), buffers=buffers)
     destination, kind = _Destination(target, stored), type(target).__name__
     match = _Match(destination.translate(offered), destination.places, convert)
     missing, unexpected = destination.missing(match.missing), destination.unexpected(match.unexpected)
@@ -124,10 +127,7 @@ class _Destination:
                     self.places[path] = leaf.spec, leaf.identity if leaf.framework == "torch" else path
         if not self.places and not modules:
             raise UsageError(f"This {type(target).__name__} holds no arrays to load into. Pass a model or its tree.")
-        build = functools.partial(restore.build, framework="torch")
-        self._modules = {
-            at: registry.extension("torch", "entries").Entries(each, build) for at, each in modules.items()
-        }
+        self._modules = {at: _entries(each) for at, each in modules.items()}
         self.hollow = [dotted((*at, name)) for at, entries in self._modules.items() for name in entries.hollow]
         self.unsaved = [dotted((*at, name)) for at, entries in self._modules.items() for name in entries.unsaved]
 
@@ -138,8 +138,8 @@ class _Destination:
         result = {path: value for path, value in offered.items() if path in self.places}
         nested = {path: value for path, value in offered.items() if len(path) > 1 and path[:-1] in self._modules}
         named = {dotted(path): value for path, value in offered.items() if path not in result and path not in nested}
-        named = renaming.without_wrappers(named, names | set(map(dotted, self.places)))
         others = set(map(dotted, self.places))
+        named = renaming.without_wrappers(named, names | others)
         for at, entries in sorted(self._modules.items(), key=lambda pair: -len(dotted(pair[0]))):
             prefix = dotted((*at, ""))
             share = [name for name in named if name.startswith(prefix) and name not in others]
@@ -246,6 +246,10 @@ class _Match:
             old, new = (ml_dtypes.finfo(dtypes.numpy_dtype(each.dtype)) for each in (saved.spec, spec))
             self.rounded += new.nmant < old.nmant or new.nexp < old.nexp
         return dataclasses.replace(saved, spec=spec, read_into=reader_of(saved.read))
+
+
+def _entries(module: Any) -> Any:
+    return registry.extension("torch", "entries").Entries(module, functools.partial(restore.build, framework="torch"))
 
 
 def _offered(node: Any, path: Path = ()) -> dict[Path, Any]:

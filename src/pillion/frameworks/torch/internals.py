@@ -188,6 +188,11 @@ def is_fabrics(module: nn.Module) -> bool:
     return type(module).__name__ == "_FabricModule"
 
 
+def has_hparams(module: nn.Module) -> bool:
+    """Asking a `LightningModule` for them would give it an attribute, which then looks like state from training."""
+    return not vars(module).keys().isdisjoint(("hparams", "_hparams"))
+
+
 def is_offloaded(module: nn.Module) -> bool:
     """By Accelerate, which keeps the weights elsewhere and puts them in for each call."""
     hook = vars(module).get("_hf_hook")
