@@ -213,6 +213,16 @@ def test_an_adapter_of_a_whole_tracked_model_has_what_else_trained_and_no_frozen
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), folder)), logits(model))
 
 
+def test_an_adapter_with_all_biases_and_a_head_of_its_own_is_read(tmp_path):
+    def make():
+        config = peft.LoraConfig(target_modules="all-linear", bias="all", modules_to_save=["classifier"])
+        return peft.get_peft_model(copy.deepcopy(base), config)
+
+    base = vit()
+    train(tmp_path / "run", model := make()).save_pretrained(tmp_path / "theirs")
+    assert torch.equal(logits(pillion.load_weights(make(), tmp_path / "theirs").value), logits(model))
+
+
 def test_the_average_of_an_adapter(path):
     model, ema = adapted(), pillion.EMA(decay=0.5)
     train(path, model, pillion.trainable(model), [ema])

@@ -57,6 +57,14 @@ def locate(name: str, configs: Mapping[str, Mapping[str, Any]]) -> tuple[str, st
     return None
 
 
+def without_doubles(saved: dict[str, Any]) -> dict[str, Any]:
+    """With `bias="all"`, PEFT saves the bias of a module in `modules_to_save` under two names, and reads one."""
+    doubles = {
+        name for name in saved if ".modules_to_save." in name and name.replace(".modules_to_save.", ".") in saved
+    }
+    return {name: value for name, value in saved.items() if name not in doubles}
+
+
 def other_scales(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
     """The settings that change what equal weights compute, and that no shape would give away."""
     shared = (name for name in _SCALES if name in saved and name in live)

@@ -123,6 +123,7 @@ class WeightsFile:
                 arrays[name] = self._array(key, ArraySpec(dtype, tuple(shape), dict(traits)), str(framework))
             frozen = dict(self.description.get("frozen", {}))
             versions = self.description.get("torch", {}).get("versions")
+            versions = versions if forms.fits(versions, {str: {"version": int, str: object}}) else None
             return Stored(str(self.path), self.description["structure"], arrays, frozen, versions=versions)
 
     def _spec(self, key: str) -> ArraySpec:

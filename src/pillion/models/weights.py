@@ -155,7 +155,7 @@ class _Destination:
         stored, aliases = self._stored, {}
         if stored.adapter is not None:
             aliases = renaming.adapter_places(entries.module, entries.places, stored)
-            own = set(aliases.values())
+            saved, own = adapters.without_doubles(saved), set(aliases.values())
             self._of_base |= {prefix + name for name in entries.places if name not in own and entries.has_values(name)}
             if not any(name.startswith(adapters.WRAPPED) for name in entries.places):  # it was added in place
                 saved, aliases = (renaming.renamed(each, {adapters.WRAPPED: ""}) for each in (saved, aliases))
