@@ -1,6 +1,7 @@
 """Model files: one safetensors file with the weights, the config and a description of the class."""
 
 import contextlib
+import copy
 import importlib.metadata
 import json
 import os
@@ -9,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 from pillion.errors import CorruptCheckpoint, StateMismatch, UsageError, warn
 from pillion.frameworks import generators, registry
-from pillion.models import classes, configs, format, weights
+from pillion.models import classes, configs, format, rebuild, weights
 from pillion.models.classes import register as register
 from pillion.models.sources import path_of
 from pillion.models.stored import Stored, is_module, of_part
@@ -29,7 +30,7 @@ def save_model(path: str | os.PathLike[str], model: Any, *, config: Any = None, 
     """
     description: dict[str, Any] = {}
     if is_module(model):
-        model = registry.extension("torch", "weights").plain_model(model)
+        model = registry.extension("torch", "wrappers").plain_model(model)
         description["torch"] = registry.extension("torch", "weights").notes(model)
     stored = of_part(encode_values(model, "model"), "the model")
     if not stored.arrays and not description:
@@ -99,15 +100,25 @@ def load_model(path: str | os.PathLike[str], cls: type | None = None) -> Any:
             return restore.build(stored.tree())
         kind: Any = classes.find(info["class"] and info["class"]["name"], cls, file.path)
         config = configs.unpack(info["config"], description.get("exact", {}).get("config"))
+        way_out = f"To load older files, give {kind.__qualname__} the class method {classes.HOOK}."
         with generators.kept():
+            is_adapted = False
             if hasattr(kind, classes.HOOK):
-                config, adapted = kind.adapt_saved(config, restore.build(stored.tree()), info)
+                # A hook may have been written for bundles that had only the run's config.
+                given = (description.get("run_config") or {}) | config if config else config
+                wanted, adapted = kind.adapt_saved(copy.deepcopy(given), restore.build(stored.tree()), info)
+                is_adapted = repr(wanted) != repr(given)
+                config = wanted if is_adapted else config
                 stored = of_part(encode_values(adapted, "model"), stored.label)
             if f'"{masking.MASK}"' in json.dumps(config, default=str, skipkeys=True):
                 warn(f"The config in {file.path} had values that looked like secrets. They are now {masking.MASK!r}.")
-            way_out = f"To load older files, give {kind.__qualname__} the class method {classes.HOOK}."
             try:
-                model = classes.construct(kind, config, of_a_run=bool(info["bundled"]))
+                if not info["bundled"]:
+                    model = classes.construct(kind, config, of_a_run=False)
+                elif is_adapted:
+                    model = rebuild.unchecked(kind, config)
+                else:
+                    model = rebuild.from_bundle(kind, config, description, stored.label)
             except configs.Unfit as reason:
                 raise StateMismatch(f"{file.path} cannot become a {kind.__qualname__}: {reason}. {way_out}") from reason
             return _filled(model, stored, description.get("torch"), way_out)
