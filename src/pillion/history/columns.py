@@ -1,6 +1,7 @@
 """Answers questions about one attempt from its journal's index, and from the journal where the index falls short."""
 
 import contextlib
+import functools
 import os
 from array import array
 from bisect import bisect_left
@@ -15,6 +16,10 @@ from pillion.store.index import OFFSET, STEP, TIME, VALUES, Block, Group
 
 E = TypeVar("E", bound=Event)
 Rows = list["array[float]"]
+Choice = Callable[[Block], Iterable[tuple[Group, list[int]]]]
+"""Picks groups of a block, each with the numbers of the columns to read."""
+Layout = dict[str, list[tuple[int, int]]]
+"""Where a block has each metric: the number of the group, and that of the column."""
 
 
 class Columns:
@@ -26,6 +31,8 @@ class Columns:
         if self._blocks and (change := next(changed(journal, self._blocks[-1:]), None)):
             warn(f"{change} The metrics are read from its index, as they were written.")
         self._blocks += _parsed(journal, self._blocks[-1].end if self._blocks else 0, None)
+        self._layouts: dict[int, Layout] = {}
+        self._shared_layout = functools.cache(_layout)  # most blocks of a journal are alike
 
     def groups(self, end: int | None = None) -> Iterator[Group]:
         for block in self._before(end):
@@ -36,19 +43,25 @@ class Columns:
 
     def stretches(self, name: str, end: int | None = None) -> Iterator[Rows]:
         """A metric's steps and values, a block at a time."""
-        return self._gather(lambda group: [STEP, VALUES + group.names.index(name)] if name in group.names else [], end)
+
+        def choose(block: Block) -> list[tuple[Group, list[int]]]:
+            if block.start not in self._layouts:
+                self._layouts[block.start] = self._shared_layout(tuple(tuple(each.names) for each in block.groups))
+            return [(block.groups[at], [STEP, column]) for at, column in self._layouts[block.start].get(name, ())]
+
+        return self._gather(choose, end)
 
     def last_values(self, end: int | None = None) -> dict[str, tuple[int, float]]:
         """The step and the value with which each metric was last seen."""
         found: dict[str, tuple[int, float]] = {}
 
-        def wanted(group: Group) -> list[int]:
-            new = any(name not in found for name in group.names)
-            return [OFFSET, STEP, *range(VALUES, VALUES + len(group.names))] if new else []
+        def choose(block: Block) -> list[tuple[Group, list[int]]]:
+            new = (group for group in block.groups if any(name not in found for name in group.names))
+            return [(group, [OFFSET, STEP, *range(VALUES, VALUES + len(group.names))]) for group in new]
 
         with self._index_file() as file:
             for block in reversed(self._before(end)):
-                lines = [([each[-1] for each in rows], group) for group, rows in self._read(file, block, wanted, end)]
+                lines = [([each[-1] for each in rows], group) for group, rows in self._read(file, block, choose, end)]
                 for (_, step, *values), group in sorted(lines, reverse=True):
                     for name, value in zip(group.names, values, strict=True):
                         found.setdefault(name, (int(step), value))
@@ -56,7 +69,11 @@ class Columns:
 
     def places(self, kind: type[Event], end: int | None = None) -> Rows:
         """The offsets and the steps of the events of one type."""
-        return joined(self._gather(lambda group: [OFFSET, STEP] if group.type == kind.type else [], end))
+
+        def choose(block: Block) -> list[tuple[Group, list[int]]]:
+            return [(group, [OFFSET, STEP]) for group in block.groups if group.type == kind.type]
+
+        return joined(self._gather(choose, end))
 
     def events(self, kind: type[E], offsets: "array[float] | list[float]") -> Iterator[E]:
         with files.explained("read", self.path), self.path.open("rb") as file:
@@ -68,44 +85,45 @@ class Columns:
     def time_at(self, step: int, types: tuple[str, ...]) -> float | None:
         """When an event of these types first had this step or a later one."""
 
-        def wanted(group: Group) -> list[int]:
-            return [STEP, TIME] if group.type in types and group.top >= step else []
+        def choose(block: Block) -> list[tuple[Group, list[int]]]:
+            return [(group, [STEP, TIME]) for group in block.groups if group.type in types and group.top >= step]
 
         with self._index_file() as file:
             for block in self._blocks:
-                found = self._read(file, block, wanted, None)
+                found = self._read(file, block, choose, None)
                 if times := [time for _, rows in found for at, time in zip(*rows, strict=True) if at >= step]:
                     return min(times)
         return None
 
-    def _gather(self, wanted: Callable[[Group], list[int]], end: int | None) -> Iterator[Rows]:
+    def _gather(self, choose: Choice, end: int | None) -> Iterator[Rows]:
         """Two columns in the journal's order, a block at a time."""
+
+        def with_offsets(block: Block) -> list[tuple[Group, list[int]]]:
+            return [(group, [OFFSET, *numbers]) for group, numbers in choose(block)]
+
         with self._index_file() as file:
             for block in self._before(end):
-                found = self._read(file, block, wanted, end)
+                found = self._read(file, block, choose, end)
                 if len(found) == 1:
                     yield found[0][1]
                 elif found:
-                    found = self._read(file, block, lambda group: wanted(group) and [OFFSET, *wanted(group)], end)
+                    found = self._read(file, block, with_offsets, end)
                     merged = sorted(row for _, rows in found for row in zip(*rows, strict=True))
                     yield [array("d", [row[number] for row in merged]) for number in (1, 2)]
 
-    def _read(
-        self, file: BinaryIO | None, block: Block, wanted: Callable[[Group], list[int]], end: int | None
-    ) -> list[tuple[Group, Rows]]:
+    def _read(self, file: BinaryIO | None, block: Block, choose: Choice, end: int | None) -> list[tuple[Group, Rows]]:
         found, cut = [], end is not None and end < block.end
-        for group in block.groups:
-            if numbers := wanted(group):
-                read = [block.column(file, group, number) for number in ([*numbers, OFFSET] if cut else numbers)]
-                rows = [each for each in read if each is not None]
-                if len(rows) < len(read):
-                    self._mend(block)
-                    return self._read(file, block, wanted, end)
-                if cut:
-                    count = bisect_left(rows.pop(), end or 0)
-                    rows = [each[:count] for each in rows]
-                if rows[0]:
-                    found.append((group, rows))
+        for group, numbers in choose(block):
+            read = [block.column(file, group, number) for number in ([*numbers, OFFSET] if cut else numbers)]
+            rows = [each for each in read if each is not None]
+            if len(rows) < len(read):
+                self._mend(block)
+                return self._read(file, block, choose, end)
+            if cut:
+                count = bisect_left(rows.pop(), end or 0)
+                rows = [each[:count] for each in rows]
+            if rows[0]:
+                found.append((group, rows))
         return found
 
     def _mend(self, block: Block) -> None:
@@ -117,6 +135,7 @@ class Columns:
             builder.add(line, lineage.parse(line))
         mended = builder.finish()
         block.groups, block.body = mended.groups, mended.body
+        self._layouts.pop(block.start, None)
 
     def _before(self, end: int | None) -> list[Block]:
         return [block for block in self._blocks if end is None or block.start < end]
@@ -125,6 +144,15 @@ class Columns:
     def _index_file(self) -> Iterator[BinaryIO | None]:
         with files.explained("read", index.path_of(self.path)), _open_index(self.path) as file:
             yield file
+
+
+def _layout(groups: tuple[tuple[str, ...], ...]) -> Layout:
+    """Searching the groups for each name would take time by the square of the number of names."""
+    found: Layout = {}
+    for at, names in enumerate(groups):
+        for column, name in enumerate(names, VALUES):
+            found.setdefault(name, []).append((at, column))
+    return found
 
 
 def joined(stretches: Iterable[Rows]) -> Rows:
