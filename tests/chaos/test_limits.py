@@ -1,6 +1,7 @@
 """What is past a limit is refused under a cap on memory and time, and what is just within one comes back whole."""
 
 import collections
+import dataclasses
 import functools
 import math
 import resource
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import pillion
-from pillion.store import limits
+from pillion.store import documents, limits
 from tests.chaos.fuzzing import sealing
 from tests.chaos.fuzzing.driver import cap_memory
 from tests.chaos.fuzzing.haste import quick_runs
@@ -30,6 +31,15 @@ def _quick():
 
 def nested(depth, wrap=lambda each: {"x": each}):
     return functools.reduce(lambda each, _: wrap(each), range(depth), 0.5)
+
+
+def wide(width, value):
+    return dict.fromkeys(range(width), value)
+
+
+@dataclasses.dataclass
+class Holder:
+    rows: list
 
 
 def train(path, *, state=0, metrics=None, plugins=(), steps=1, **options):
@@ -90,6 +100,12 @@ PAST = {
     "config of long text": (lambda path: train(path, config={"x": ["x" * 1_000_000] * 10_000}), "20 MB"),
     "deep state": (lambda path: train(path, state=nested(DEEP)), TOO_DEEP),
     "deep key": (lambda path: train(path, state={nested(500, lambda each: (each,)): 0}), TOO_DEEP),
+    "shared lists": (lambda path: train(path, state=nested(29, lambda each: [each] * 2)), "500,000,000"),
+    "wide shared lists in an object": (
+        lambda path: train(path, state=[pillion.attrs(Holder(nested(3, lambda each: [each] * 2000)), "rows")]),
+        "500,000,000",
+    ),
+    "shared metrics": (lambda path: train(path, metrics=nested(3, lambda each: wide(2000, each))), "1,000,000"),
     "deep metric": (lambda path: train(path, metrics=nested(DEEP + 1)), TOO_DEEP),
     "long text": (lambda path: train(path, metrics={"x": "x" * (limits.TEXT_LENGTH + 1)}), "10,000,000"),
     "deep labels": (lambda path: train(path, plugins=labelling(nested(DEEP))), TOO_DEEP),
@@ -107,13 +123,17 @@ PAST = {
     "huge plugin file": (lambda path: pillion.load_plugins(written(path, ".toml", "", HUGE)), "1 MB"),
     "endless plugin file": (lambda path: pillion.load_plugins(endless(path)), "1 MB"),
     "aliases": (lambda path: pillion.load_plugins(written(path, ".yaml", ALIASES)), "100,000 values"),
+    "wide YAML": (lambda path: pillion.load_plugins(written(path, ".yaml", f"[{'1,' * 400_000}]")), "100,000 values"),
     "merges": (lambda path: pillion.load_plugins(written(path, ".yaml", MERGES)), "1,000,000 values"),
     "deep YAML": (lambda path: pillion.load_plugins(written(path, ".yaml", "[" * 500_000)), TOO_DEEP),
     "deep TOML": (lambda path: pillion.load_plugins(written(path, ".toml", "a = " + "[" * 500_000)), TOO_DEEP),
     "long dotted key": (lambda path: pillion.load_plugins(written(path, ".toml", "a." * 400_000 + "a = 1")), TOO_DEEP),
     "huge config file": (lambda path: pillion.diff(written(path, ".json", "", HUGE), {}), "20 MB"),
     "aliases in a config file": (lambda path: pillion.diff(written(path, ".yaml", ALIASES), {}), "1,000,000 values"),
+    "wide TOML": (lambda path: pillion.diff(written(path, ".toml", f"a = [{'1,' * 5_000_000}]"), {}), "1,000,000"),
+    "wide JSON": (lambda path: pillion.diff(written(path, ".json", f"[{'{},' * 6_000_000}]"), {}), "1,000,000"),
 }
+SLOW = {"shared metrics", "wide TOML", "wide JSON"}
 
 
 def refusal(name, path):
@@ -125,7 +145,9 @@ def refusal(name, path):
 
 
 @pytest.mark.parametrize("name", PAST)
-def test_past_a_limit_it_is_refused_under_a_cap_on_memory_and_time(name, path):
+def test_past_a_limit_it_is_refused_under_a_cap_on_memory_and_time(name, path, long):
+    if name in SLOW and not long:
+        pytest.skip("part of `make chaos`")
     outcome = in_child(refusal, name, path)
     assert outcome.code == 0, outcome.output
     assert PAST[name][1] in outcome.value
@@ -147,6 +169,21 @@ def test_the_deepest_key_config_metric_and_labels_are_read_back(path):
     run = pillion.open(path)
     assert (run.load("state"), run.config, run.checkpoint().labels) == (state, deepest, deepest)
     assert run.metric("/".join("x" * limits.DEPTH)).values.tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        (".yaml", "a: [1, 2,] # ,,,,,,\nb: {c: ',,,,,,'}"),
+        (".json", '{"a": [1, 2,], /* ,,,,,, */ "b": {"c": ",,,,,,"}} // ,,,,,,'),
+        (".toml", "a = [1, 2,] # ,,,,,,\n[b]\nc = '''\n,,,,,,'''"),
+        (".toml", 'a = [1, 2,]\nb.c = """\\\n,,,,,,"""'),
+    ],
+)
+def test_a_file_with_as_many_values_as_are_allowed_is_read(suffix, text, path):
+    assert documents.read(written(path, suffix, text), most_values=5) == {"a": [1, 2], "b": {"c": ",,,,,,"}}
+    with pytest.raises(pillion.UsageError, match="more than 4 values"):
+        documents.read(written(path, suffix, text), most_values=4)
 
 
 def test_an_integer_that_json_parsers_refuse_does_not_spoil_the_run(path):

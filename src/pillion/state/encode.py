@@ -84,6 +84,11 @@ def encode(value: Any, name: str, context: Context) -> Part:
     return Encoder(context).run(value, name)
 
 
+def encode_new(value: Any, name: str, context: Context) -> Part:
+    """As `encode`, for what the script has just handed over. It takes one more walk, which a save is spared."""
+    return _MeasuringEncoder(context).run(value, name)
+
+
 def encode_epoch_start(value: Any, name: str, context: Context) -> Any:
     """A self-contained structure with the part's generators, plain values and small arrays."""
     try:
@@ -273,6 +278,30 @@ class Encoder:
         aside, self.aside = self.aside, True
         node = self.array(values, registry.named("numpy"), path)
         self.aside = aside
+        return node
+
+
+class _MeasuringEncoder(Encoder):
+    """Refuses, before walking it, a structure in which a few shared lists stand for billions of values."""
+
+    _is_measured = False
+
+    def container(self, value: Any, path: Path) -> Any:
+        if self._is_measured:
+            return super().container(value, path)
+        try:
+            limits.require_few_repeats(value)
+        except limits.Exceeded as error:
+            raise refusal(path, f"cannot be saved: {error}. Track each list once, or use an array") from None
+        self._is_measured = True
+        node = super().container(value, path)
+        self._is_measured = False
+        return node
+
+    def object(self, value: Any, adapter: Adapter, path: Path) -> Any:
+        outer, self._is_measured = self._is_measured, False  # the measure does not look into objects
+        node = super().object(value, adapter, path)
+        self._is_measured = outer
         return node
 
 

@@ -14,7 +14,7 @@ from pillion.frameworks.base import Adapter, FrameworkHooks, Path, dotted
 from pillion.state import digests
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_epoch_start
-from pillion.state.encode import Part, encode, encode_epoch_start, object_settings
+from pillion.state.encode import Part, encode, encode_epoch_start, encode_new, object_settings
 from pillion.state.restore import Intact, Restoration, Restorer
 from pillion.store import files
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
@@ -123,7 +123,7 @@ class Tracked:
                 raise Untrackable(f"{name} is a {type(value).__name__}, which has no state to save. {hint}")
         for name in things:
             self._first_ids.pop(name, None)
-        parts = {name: encode(value, name, self) for name, value in things.items()}
+        parts = {name: encode_new(value, name, self) for name, value in things.items()}
         self.things.update(things)
         self.of_plugins.update(things if of_plugin else ())
         self._reassigned -= things.keys()

@@ -1,6 +1,8 @@
 """Reads a small TOML, YAML or JSON file as people type and save it."""
 
+import contextlib
 import json
+import math
 import re
 import tomllib
 from collections.abc import Callable, Iterable
@@ -18,6 +20,11 @@ _FENCE = re.compile(r"^```[a-z]*[ \t]*$", re.MULTILINE)
 _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:=,-]) *\xa0[ \xa0]*|\xa0(?=[=:\n])", re.MULTILINE)
 _TOML_NAME = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_DOTTED_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_TOML_NAME}\.){{{limits.DEPTH + 1}}}", re.MULTILINE)
+_TOML_TEXT = re.compile(
+    r"""\"{3}(?:[^"\\]|\\.|"(?!""))*+"{0,5}|'{3}(?:[^']|'(?!''))*+'{0,5}|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#[^\n]*+""",
+    re.DOTALL,
+)
+_TOML_HEADING = re.compile(r"^ *\[", re.MULTILINE)
 _JSON_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _JSON_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[\]}}])")
@@ -32,7 +39,7 @@ def read(path: Path, most_bytes: int = limits.PLUGIN_FILE_BYTES, most_values: in
     try:
         with files.explained("read", path):
             data = limits.read(path, most_bytes)
-        document = parse(_text(data))
+        document = parse(_text(data), most_values)
         limits.require_modest(document, values=most_values)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         too_deep = f"it is nested more than {limits.DEPTH} levels deep"
@@ -56,17 +63,20 @@ def _require_distinct(keys: Iterable[Any]) -> None:
         seen.add(key)
 
 
-def _toml(text: str) -> Any:
+def _toml(text: str, most_values: int) -> Any:
+    bare = _TOML_TEXT.sub("", text)
+    limits.require_count(max(bare.count(","), bare.count("="), len(_TOML_HEADING.findall(bare))), most_values)
     if _LONG_DOTTED_KEY.search(text):  # tomllib takes memory by the square of its length
         raise RecursionError
     return tomllib.loads(text)
 
 
-def _json(text: str) -> Any:
+def _json(text: str, most_values: int) -> Any:
     def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         _require_distinct(key for key, _ in pairs)
         return dict(pairs)
 
+    limits.require_count(_JSON_COMMENT.sub("", text).count(","), most_values)
     for extra in (_JSON_COMMENT, _JSON_LAST_COMMA):  # editors allow both; the lines keep their numbers
         text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
     return json.loads(text, object_pairs_hook=distinct)
@@ -108,11 +118,29 @@ _Yaml.add_constructor("tag:yaml.org,2002:int", _Yaml.construct_number)
 _Yaml.add_constructor("tag:yaml.org,2002:float", _Yaml.construct_number)
 
 
-def _yaml(text: str) -> Any:
+def _count_yaml(text: str, most_values: int) -> None:
+    """With libyaml, which is in PyYAML's wheels and twenty times as fast as the loader."""
+    count, shares = 0.0, [0.0]
+    with contextlib.suppress(yaml.YAMLError):  # the loader says what is wrong
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            if isinstance(event, yaml.NodeEvent) and (count := count + shares[-1]) > most_values:
+                break
+            if isinstance(event, yaml.CollectionStartEvent):
+                shares.append(0.5 if isinstance(event, yaml.MappingStartEvent) else 1)  # a key and its value are one
+                if len(shares) > limits.JSON_DEPTH:
+                    raise RecursionError
+            elif isinstance(event, yaml.CollectionEndEvent):
+                shares.pop()
+    limits.require_count(math.ceil(count), most_values)
+
+
+def _yaml(text: str, most_values: int) -> Any:
+    _count_yaml(text, most_values)
     documents = [each for each in yaml.load_all(text, _Yaml) if each is not None]
     if len(documents) > 1:
         raise ValueError("it holds several documents, and has to hold one")
     return documents[0] if documents else None
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {".toml": _toml, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
+_PARSERS: dict[str, Callable[[str, int], Any]] = {".toml": _toml, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
+"""Parsing too many values would take minutes, so each first makes a quick count, which is never too high."""

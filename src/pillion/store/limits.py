@@ -5,6 +5,7 @@ Each holds for writing and for reading alike, so that pillion never writes what 
 
 import json
 import os
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ JSON_DEPTH = 200
 CONFIG_VALUES = 1_000_000
 PLUGIN_FILE_VALUES = 100_000
 LABEL_VALUES = 100_000
+NESTED_METRICS = 1_000_000
+REPEATED_VALUES = 500_000_000
+"""Of a tracked part: those reached again, through a further reference to their list. More would fit no manifest."""
 
 CONFIG_BYTES = 20_000_000
 """Of its text, as JSON."""
@@ -36,6 +40,11 @@ def require_size(size: int, most: int) -> None:
         raise Exceeded(f"it is larger than the limit of {most // 1_000_000:,} MB")
 
 
+def require_count(count: int, most: int) -> None:
+    if count > most:
+        raise Exceeded(f"it holds more than {most:,} values")
+
+
 def read(path: Path, most: int) -> bytes:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -51,10 +60,26 @@ def require_modest(document: Any, depth: int = DEPTH, values: int | None = None)
     for _ in range(depth + 1):
         if not (containers := [each for each in level if isinstance(each, dict | list | tuple)]):
             return
-        if values is not None and (count := count + sum(map(len, containers))) > values:
-            raise Exceeded(f"it holds more than {values:,} values")
+        if values is not None:
+            require_count(count := count + sum(map(len, containers)), values)
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
     raise _too_deep(depth)
+
+
+def require_few_repeats(document: Any) -> None:
+    """For a walk that has no limit on values, and follows every reference. This looks into a container once a level."""
+    level: dict[int, tuple[Any, int]] = {0: ([document], 1)}
+    repeats = 0
+    for _ in range(DEPTH + 1):
+        below: dict[int, tuple[Any, int]] = {}
+        for container, times in level.values():
+            if (repeats := repeats + (times - 1) * len(container)) > REPEATED_VALUES:
+                raise Exceeded(f"it contains itself, or shared references repeat more than {REPEATED_VALUES:,} values")
+            for item in container.values() if isinstance(container, dict) else container:
+                if isinstance(item, (dict, list, tuple, deque, set, frozenset)):
+                    below[id(item)] = item, times + below.get(id(item), (item, 0))[1]
+        if not (level := below):
+            return
 
 
 def parse_json(text: bytes | str) -> Any:
