@@ -14,6 +14,7 @@ import torch
 import pillion
 from tests import toys, trackers
 from tests.harness import Child, in_child
+from tests.history.written import Written
 from tests.waiting import wait_until
 
 _BLOCK, _HEADER = 32768, 7
@@ -105,6 +106,7 @@ class StandIn(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.names, self.rows, self.tags, self.summary, self.tags_are_down = set(), [], [], "{}", False
+        self.refusals, self.refuses_files = 0, False
 
     def query(self, text, variables):
         owner = {"id": "1", "name": "team"}
@@ -123,24 +125,32 @@ class StandIn(http.server.ThreadingHTTPServer):
             places = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": places}}
         if "query Run(" in text and not self.tags_are_down:
-            return {"project": {"run": run | {"state": "running", "sweepName": None, "projectId": "1"}}}
+            more = {"state": "running", "sweepName": None, "projectId": "1", "historyLineCount": len(self.rows)}
+            return {"project": {"run": run | more}}
         return {"viewer": {"id": "1", "entity": "team", "username": "someone"}} if "viewer" in text else {}
 
     def stream(self, files):
-        self.rows += map(json.loads, files.get("wandb-history.jsonl", {}).get("content", ()))
+        """Returns whether it took them."""
+        rows = files.get("wandb-history.jsonl", {}).get("content", ())
+        if rows and self.refusals:
+            self.refusals -= 1
+            return False
+        self.rows += map(json.loads, rows)
         self.summary = files.get("wandb-summary.json", {}).get("content", [self.summary])[-1]
+        return True
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body, data = self.rfile.read(int(self.headers["Content-Length"])), {}
+        is_taken = self.command == "POST" or not self.server.refuses_files
         if self.command == "POST":
             request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
             if "query" in request:
                 data = {"data": self.server.query(request["query"], request.get("variables"))}
             else:
-                self.server.stream(request.get("files") or {})
-        self.send_response(200)
+                is_taken = self.server.stream(request.get("files") or {})
+        self.send_response(200 if is_taken else 403)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(data).encode())
@@ -182,6 +192,57 @@ def test_the_stop_tag_pauses_and_the_resume_goes_on_in_the_same_run(path, server
     assert in_child(_training, path, server.url, steps).warnings == []
     assert server.names == {pillion.open(path).id}
     assert curve(server.rows, "loss") == [(step + 1, step) for step in range(steps)]
+
+
+def _training_until(path, url, told):
+    trackers.settle_in(path.parent, **online(url), WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL="1")
+    with pillion.Run(path, plugins=[pillion.Wandb()], defaults=False) as run:
+        for step in run.steps(None):
+            run.log(loss=step)
+            time.sleep(0.02)
+            if told.exists():
+                run.finish()
+
+
+def test_after_a_refusal_the_run_warns_and_catches_up_while_it_trains(path, server, tmp_path, long):
+    if not long:
+        pytest.skip("part of `make chaos`")
+    server.refusals = 1
+    child = Child(_training_until, path, server.url, tmp_path / "enough")
+    try:
+        wait_until(lambda: server.rows)
+    finally:
+        (tmp_path / "enough").touch()
+    (warning,) = child.wait().warnings
+    assert "Wandb failed" in warning and "403" in warning
+    assert curve(server.rows, "loss") == [(step + 1, step) for step in range(pillion.open(path).step)]
+    assert len(list(path.glob("wandb/run-*"))) == 1
+
+
+def test_a_refusal_of_the_last_rows_is_made_up_for_before_the_run_ends(path, server):
+    server.refusals = 1
+    (warning,) = in_child(_training, path, server.url, 3).warnings
+    assert "403" in warning and curve(server.rows, "loss") == [(1, 0), (2, 1), (3, 2)]
+
+
+def test_sync_fails_when_refused_and_then_sends_what_did_not_arrive(path, server, long):
+    if not long:
+        pytest.skip("part of `make chaos`")
+
+    def sync():
+        return trackers.sync(path.parent, path, "--to", "wandb", **online(server.url))
+
+    with Written(path) as attempt:
+        for step in range(1, 1201):
+            attempt.log(step, loss=step)
+    server.refusals = 1
+    assert (outcome := sync()).returncode == 2 and "403" in outcome.stderr
+    server.refuses_files = True
+    assert (outcome := sync()).returncode == 1 and "a file could not be sent" in outcome.stderr
+    del server.rows[700:]  # as when the summary comes with the first part of an upload, and the second is refused
+    sync()
+    assert sorted(set(curve(server.rows, "loss"))) == [(step, step) for step in range(1, 1201)]
+    assert len(server.rows) < 1500
 
 
 def test_training_goes_on_when_the_tags_cannot_be_polled(path, server):

@@ -25,6 +25,7 @@ from pillion.store.folder import RunFolder
 _SEND_EVERY = 1.0
 _LOOK_EVERY = 0.1
 _LONGEST_BACKOFF = 60.0
+_RECOVERED_AFTER = 5 * _LONGEST_BACKOFF
 _IDLE_SHARE = 0.02
 """Of the processor, below which a call is waiting and not working."""
 
@@ -75,6 +76,7 @@ class _Link:
             count += len(events)
             if not goes_on():
                 break
+        self.connection.check()
         return count
 
 
@@ -115,7 +117,8 @@ class _Follower:
 
     def follow(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
-        run, link, pause = History(self._folder.path), None, _SEND_EVERY
+        run, link = History(self._folder.path), None
+        backoff, failed_at, is_last_try = _SEND_EVERY, 0.0, False
         start = lineage.start_of(self._folder, self._job["attempt"])
         with _only_sender(self._tracker, run, wait=True):
             while link or self._is_current():
@@ -132,9 +135,15 @@ class _Follower:
                 except Exception as error:
                     traceback.print_exc()
                     self.problem(describe(error))
-                    self._calling, link, pause = False, None, min(2 * pause, _LONGEST_BACKOFF)
                     if status != "running":
-                        return
+                        if link is None or is_last_try:
+                            return
+                        is_last_try = True  # a connection that broke gets one successor
+                    # A refusal can take a while to show, so a few good rounds do not prove that the trouble is over.
+                    if time.monotonic() - failed_at > _RECOVERED_AFTER:
+                        backoff = _SEND_EVERY
+                    backoff, failed_at = min(2 * backoff, _LONGEST_BACKOFF), time.monotonic()
+                    self._calling, link, pause = False, None, backoff
                 until = time.monotonic() + pause
                 while time.monotonic() < until and self._status() == "running":
                     time.sleep(_LOOK_EVERY)

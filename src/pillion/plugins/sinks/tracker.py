@@ -65,6 +65,9 @@ class Connection(ABC):
     def send(self, events: Sequence[Event], sent: Sent) -> None:
         """Deliver these metrics and media, and then store `sent`."""
 
+    def check(self) -> None:
+        """For a client that delivers in the background: raise if it has given up. Called after every round."""
+
     @abstractmethod
     def close(self, status: Status) -> None: ...
 

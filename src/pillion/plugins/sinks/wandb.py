@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,13 +21,14 @@ from pillion.history import media
 from pillion.history.reader import History
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
-from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker, describe, safe_name
+from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker, TrackerError, describe, safe_name
 from pillion.store import files
 from pillion.store.info import saved_behind
 
 AXIS = "step"
 
 _SENT = "_pillion_sent"
+_MARKS, _MOST_MARKS = "_pillion_marks", 16
 _WEIGHTS = ("model", "params", "ema")
 _ABOUT_THE_SENDER = {
     **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info", "disable_git"), True),
@@ -71,6 +73,7 @@ class _Client(Connection):
 
         self._wandb, self._options, self._run, self._listener = wandb, options, run, listener
         self._closing = threading.Event()
+        self._read_to = 0
         key = re.sub(r"\W", "_", run.id)
         settings: dict[str, Any] = {**_ABOUT_THE_SENDER, "silent": True}
         if "stop_fn" in wandb.Settings.model_fields:  # the stop button, which would otherwise interrupt the sender
@@ -88,18 +91,19 @@ class _Client(Connection):
             dir=os.environ.get("WANDB_DIR") or run.path,
             settings=wandb.Settings(**settings),
         )
-        own = self._own
+        own, self._settings = self._own, self._own.settings
         own.config.update(run.config, allow_val_change=True)
         # W&B's own step only goes forward, and drops the rest. So it counts rows, and the training step is a metric.
         own.define_metric(AXIS)
         own.define_metric("*", step_metric=AXIS)
         self._record = Path(own.settings.wandb_dir, f".pillion-{key}.json") if own.offline else None
         self.where = own.settings.sync_dir if own.offline else own.url or "nowhere, as W&B is disabled"
-        self.sent, self._rows = parse_sent(own.summary.get(_SENT)), 0
+        self._rows, self.sent = self._arrived() if own.resumed or own.summary.get(_SENT) else (0, {})
         # Offline, every start is a new folder that knows of no other.
         if self._record and (record := files.read_json(self._record)):
             with contextlib.suppress(KeyError):
                 self.sent, self._rows = parse_sent(record["sent"]), record["rows"]
+        self._marks = [(self._rows, json.dumps(self.sent))]
         if not (own.offline or own.disabled):
             threading.Thread(target=self._watch_tags, daemon=True).start()
 
@@ -113,7 +117,21 @@ class _Client(Connection):
                 row |= {**values, AXIS: step, "_timestamp": event.time}
             self._log(row)
         self.sent = sent
-        self._own.summary[_SENT] = json.dumps(sent)
+        self._marks.append((self._rows, json.dumps(sent)))
+        if len(self._marks) > _MOST_MARKS:
+            del self._marks[1:-1:2]  # the further back, the fewer
+        self._own.summary.update({_SENT: json.dumps(sent), _MARKS: json.dumps(self._marks)})
+
+    def check(self) -> None:
+        """After one refusal the client drops all further rows. Its calls still succeed, and only its log tells."""
+        for error in self._new_errors():
+            if error.startswith("filestream: fatal error"):
+                self._closing.set()
+                self._own.finish(exit_code=1)  # which it drops as well
+                shutil.rmtree(self._settings.sync_dir, ignore_errors=True)  # or each try would leave a copy
+                raise TrackerError(error.rpartition("filestream: ")[2].rstrip(": "))
+            if error.startswith("file transfer: upload"):
+                self._listener.problem(f"a file could not be sent ({describe(TrackerError(error))})")
 
     def close(self, status: Status) -> None:
         self._closing.set()
@@ -127,8 +145,38 @@ class _Client(Connection):
         if status == "paused":
             self._own.mark_preempting()
         self._own.finish(exit_code=int(status not in ("finished", "running")))
+        self.check()
         if self._record:  # only now is its file whole
             files.write_json(self._record, {"sent": json.dumps(self.sent), "rows": self._rows})
+
+    def _arrived(self) -> tuple[int, Sent]:
+        """The rows that W&B holds, and how much of the journal they cover.
+
+        A large upload goes in parts, and the summary can arrive without the rows that it speaks of. So it lists a few
+        earlier values of `sent`, each with the number of rows that it took.
+        """
+        summary = self._own.summary
+        claimed, marks = parse_sent(summary.get(_SENT)), []
+        with contextlib.suppress(TypeError, ValueError):
+            marks = [(int(rows), parse_sent(sent)) for rows, sent in json.loads(summary.get(_MARKS))]
+        if not marks or marks[-1][1] != claimed:  # sent by a release that keeps no marks
+            marks = [(0, claimed)]
+        try:
+            rows = int(self._wandb.Api().run(self._own.path).historyLineCount)
+        except Exception:  # the run can be written without it
+            return marks[-1]
+        return rows, next((sent for needed, sent in reversed(marks) if needed <= rows), marks[0][1])
+
+    def _new_errors(self) -> list[str]:
+        errors = []
+        with contextlib.suppress(FileNotFoundError), open(self._settings.log_internal, "rb") as log:
+            log.seek(self._read_to)
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), log):
+                self._read_to += len(line)
+                with contextlib.suppress(ValueError, KeyError):
+                    if (entry := json.loads(line))["level"].startswith("ERROR"):
+                        errors.append(entry["msg"])
+        return errors
 
     def _log(self, row: dict[str, Any]) -> None:
         self._own.log(row, step=self._rows if self._record else None, commit=True)  # online, the server has the count
