@@ -42,6 +42,8 @@ def test_any_curve_keeps_its_extremes_and_covers_its_nans_within_the_budget(valu
 
 def test_a_curve_that_moves_little_for_its_size_keeps_its_movement():
     assert downsample.rounded(np.array([1e9 + 1, 1e9 + 2]), 6) == [1e9 + 1, 1e9 + 2]
+    settled = [90_000.0, 12_345.681, 12_345.684, 12_345.682]
+    assert downsample.rounded(np.array(settled), 6) == settled
 
 
 def test_short_curves_leave_their_share_to_long_ones():

@@ -1,8 +1,10 @@
 """The report, opened in a real browser with no network."""
 
 import base64
+import contextlib
 import io
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 import pillion
 from pillion.events import Audit, End, Media, Notice, Position, RolledBack, Saved, Scores, Skip, Stats
 from pillion.history.outline import Outline
-from pillion.report import content
+from pillion.report import content, marks
 from pillion.store.folder import RunFolder
 from tests.cli.shell import call
 from tests.history.written import HOSTILE, Written
@@ -32,9 +34,15 @@ def browser():
 
 @pytest.fixture
 def visit(browser, tmp_path):
+    with window(browser, tmp_path, viewport={"width": 1300, "height": 2000}) as visit:
+        yield visit
+
+
+@contextlib.contextmanager
+def window(browser, folder, **device):
     """Fails the test if the page has an error or asks for anything but itself."""
-    faults, report = [], tmp_path / "out" / "report.html"
-    context = browser.new_context(viewport={"width": 1300, "height": 2000}, offline=True)
+    faults, report = [], folder / "out" / "report.html"
+    context = browser.new_context(offline=True, **device)
 
     def visit(*runs, scheme="light"):
         assert call("report", *runs, "-o", report).code == 0
@@ -94,9 +102,13 @@ def plot(page, expression):
     return page.evaluate(f"(() => {{ const plot = charts[0].plot; return {expression}; }})()")
 
 
+def place_of(page, step):
+    across, box = plot(page, f"plot.valToPos({step}, 'x')"), page.locator(".u-over").first.bounding_box()
+    return box["x"] + across, box["y"] + box["height"] / 2
+
+
 def move_to(page, step, **options):
-    box = page.locator(".u-over").first.bounding_box()
-    page.mouse.move(box["x"] + plot(page, f"plot.valToPos({step}, 'x')"), box["y"] + box["height"] / 2, **options)
+    page.mouse.move(*place_of(page, step), **options)
 
 
 def pixels(page, chart=0):
@@ -109,7 +121,7 @@ def count_of(picture, colour):
     return int(((np.abs(picture[..., :3].astype(int) - colour).sum(-1) < 12) & (picture[..., 3] > 100)).sum())
 
 
-BLUE, ORANGE, RED = (0x25, 0x63, 0xEB), (0xEA, 0x7A, 0x12), (0xDC, 0x26, 0x26)
+BLUE, ORANGE, RED, INK = (0x25, 0x63, 0xEB), (0xEA, 0x7A, 0x12), (0xDC, 0x26, 0x26), (0x1B, 0x21, 0x30)
 
 
 def test_curves_zoom_smooth_and_turn_logarithmic(visit, runs):
@@ -191,7 +203,7 @@ def test_histograms_and_media_are_in_the_file_itself(visit, path, tmp_path):
     shutil.rmtree(path)
     assert count_of(pixels(page), BLUE) > 1000 and count_of(pixels(page), RED) > 20
     move_to(page, 1.5)
-    expect(page.locator("#tooltip")).to_have_text("0 to 2step 2, 200 values1 NaN, 0 infinite")
+    expect(page.locator("#tooltip")).to_have_text(re.compile("0 to 2step 2, 200 values.* in this bin1 NaN, 0 infinite"))
     picture = page.locator(".reel", has_text="picture")
     expect(picture.locator("img")).to_have_js_property("naturalWidth", 7)
     picture.locator("input").fill("0")
@@ -254,6 +266,211 @@ def test_hostile_text_stays_text_and_odd_numbers_are_drawn(visit, tmp_path):
         assert shown <= set(page.locator(place).all_text_contents())
     assert page.title().startswith("<img src=x onerror=window.hacked=1>{{data}}")
     assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """Twelve runs. The first is long, and has a NaN and a resume among its many checkpoints."""
+    root = tmp_path_factory.mktemp("sweep")
+
+    def config(number):
+        return {"optimizer": {"warmup_steps_of_the_schedule": number}}
+
+    with Written(root / "a", config=config(0)) as first:
+        first.add(Position(step=9000, epoch=1, batch=0))
+        point = first.resume_point(9000)
+    with Written(root / "a", point, config=config(0)) as second:
+        second.add(Position(step=9000, epoch=1, batch=0, steps=50_000, epochs=5))
+        for step in range(9010, 20_001, 10):
+            second.log(step, loss=math.nan if step == 9050 else 12_345.68 + step % 70 / 1e4)
+            second.add(Saved(step=step, checkpoint="", kind="resume", size=1, blocked=0, seconds=0))
+        for step in (10_000, 15_000, 20_000):
+            second.add(Media(step=step, name="w", kind="histogram", data={"min": 0, "max": step, "counts": [1, 7]}))
+        second.add(*(Skip(step=12_000 + 1000 * number, reason=f"reason {number}") for number in range(7)))
+    for number in range(1, 12):
+        with Written(root / f"b{number}", config=config(number)) as only:
+            only.add(End(step=0, status="finished"))
+    return root
+
+
+def shared_page(browser, folder, sweep, **device):
+    with window(browser, folder, **device) as visit, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(content, "MOST_BUCKETS", 100)
+        page = visit(sweep)
+        patch.undo()
+        yield page
+
+
+@pytest.fixture(scope="module")
+def _desktop(browser, tmp_path_factory, sweep):
+    yield from shared_page(browser, tmp_path_factory.mktemp("desktop"), sweep, viewport={"width": 900, "height": 1100})
+
+
+@pytest.fixture(scope="module")
+def _phone(browser, tmp_path_factory, sweep):
+    device = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+    yield from shared_page(browser, tmp_path_factory.mktemp("phone"), sweep, **device)
+
+
+def as_new(page):
+    page.evaluate("document.activeElement.blur(), zoomTo(null), charts[0].card.scrollIntoView({block: 'center'})")
+    page.wait_for_function("charts[0].onScreen")
+    settle(page)
+    return page
+
+
+@pytest.fixture
+def desktop(_desktop):
+    _desktop.mouse.move(0, 0)
+    return as_new(_desktop)
+
+
+@pytest.fixture
+def phone(_phone):
+    return as_new(_phone)
+
+
+def steps_in_view(page):
+    return plot(page, "[plot.scales.x.min, plot.scales.x.max]")
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+    return page.locator("#tooltip:visible")
+
+
+def swipe(page, start, end):
+    """Playwright can only tap."""
+    browser = page.context.new_cdp_session(page)
+    for kind, (x, y) in zip(("touchStart", "touchMove", "touchMove"), np.linspace(start, end, 3), strict=True):
+        browser.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
+    browser.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
+def test_the_keyboard_reads_and_zooms_a_curve(desktop):
+    desktop.locator("summary").first.focus()
+    expect(press(desktop, "Tab", "End")).to_contain_text("12,345.685step 20,000")
+    expect(press(desktop, "Home")).to_contain_text("Resume at step 9,000")
+    expect(press(desktop, *["ArrowRight"] * 6, "ArrowLeft")).to_contain_text("NaN at step 9,050")
+    press(desktop, "+", "+")
+    assert steps_in_view(desktop) == [6550, 11_550]
+    expect(desktop.locator("#tooltip:visible")).to_contain_text("NaN at step 9,050")
+    expect(press(desktop, "Shift+ArrowRight")).to_contain_text("Checkpoint at step 9,310")
+    press(desktop, "End")
+    assert steps_in_view(desktop) == [15_000, 20_000]
+    press(desktop, "-")
+    assert steps_in_view(desktop) == [10_000, 20_000]
+    expect(press(desktop, "0", "Escape")).to_have_count(0)
+    assert steps_in_view(desktop) == [0, 20_000]
+
+
+def test_the_keyboard_reads_and_zooms_a_histogram(desktop):
+    desktop.locator("summary", has_text="Histograms").focus()
+    expect(press(desktop, "Tab", "End", "ArrowLeft")).to_contain_text("7,500 to 15,0007 in this bin")
+    expect(press(desktop, "ArrowDown")).to_contain_text("0 to 7,5001 in this bin")
+    press(desktop, "Home", "+", "+")
+    settle(desktop)
+    first, last, top = desktop.evaluate("(({x, y}) => [x.min, x.max, y.max])(charts[1].plot.scales)")
+    assert (first, last) == (7500, 12_500) and 15_000 < top < 20_000
+    expect(press(desktop, "Tab")).to_have_count(0)
+
+
+def test_a_finger_reads_zooms_and_still_scrolls(phone):
+    tooltip = phone.locator("#tooltip:visible")
+    phone.touchscreen.tap(*place_of(phone, 14_000))
+    expect(tooltip).to_contain_text("Skip at step 14,000: reason 2")
+    box = tooltip.bounding_box()
+    assert box["x"] >= 0 and box["x"] + box["width"] <= 390
+
+    swipe(phone, place_of(phone, 5000), place_of(phone, 15_000))
+    expect(phone.get_by_role("button", name="Reset zoom")).to_be_in_viewport()
+    assert steps_in_view(phone) == pytest.approx([5000, 15_000], abs=100)
+    expect(tooltip).to_have_count(0)
+
+    x, y = place_of(phone, 10_000)
+    phone.touchscreen.tap(x, y)
+    expect(tooltip).to_have_count(1)
+    phone.evaluate("scrollBy(0, 5)")
+    expect(tooltip).to_have_count(0)
+    before = phone.evaluate("scrollY")
+    swipe(phone, (x, y + 40), (x, y - 40))
+    phone.wait_for_function(f"scrollY > {before}")
+    assert phone.evaluate("view.zoom") == pytest.approx([5000, 15_000], abs=100)
+
+
+def test_a_mark_above_the_chart_is_read_among_many_checkpoints_until_a_redraw(desktop):
+    top = desktop.locator(".u-over").first.bounding_box()["y"]
+    desktop.mouse.move(place_of(desktop, 9000)[0], top - 6)
+    tooltip = desktop.locator("#tooltip:visible")
+    expect(tooltip).to_contain_text(re.compile(r"NaN at step 9,050.*Resume at step 9,000.*Checkpoint.*\d+ more"))
+    desktop.locator("#log").evaluate("button => (button.click(), button.click())")
+    expect(tooltip).to_have_count(0)
+
+
+def test_the_page_tells_of_a_budget_every_skip_thinning_and_an_empty_filter(desktop):
+    expect(desktop.locator("#runs tr", has_text="killed")).to_contain_text("20,000of 50,000epoch 2 of 5")
+    expect(desktop.locator("tr", has_text="Skip").locator(".prose")).to_have_text([f"reason {n}" for n in range(7)])
+    expect(desktop.locator(".note")).to_have_text([re.compile(r"Thinned to 2\d\d of 1,100 points"), ""])
+    desktop.get_by_placeholder("Filter by name").fill("<b>")
+    expect(desktop.locator("#nothing:visible")).to_contain_text("“<b>”")
+    desktop.get_by_placeholder("Filter by name").fill("")
+    expect(desktop.locator("#nothing")).to_be_hidden()
+
+
+def test_many_runs_have_colours_of_their_own_and_config_keys_stay_whole(desktop, phone):
+    colours = desktop.locator("th .dot").evaluate_all("dots => dots.map((dot) => getComputedStyle(dot).background)")
+    assert len(set(colours)) == 12
+    lines = "key => (range => (range.selectNodeContents(key), range.getClientRects().length))(new Range())"
+    assert [page.locator("td.key").evaluate(lines) for page in (desktop, phone)] == [1, 1]
+    assert phone.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_after_back_the_controls_show_what_the_page_applies(visit, runs):
+    page = visit(runs / "calm")
+    page.get_by_placeholder("Filter by name").fill("val")
+    page.locator("#smoothing").fill("90")
+    page.get_by_label("calm").uncheck()
+    page.goto("about:blank")
+    page.go_back()
+    settle(page)
+    smoothing, shown = page.evaluate("[view.smoothing, runs[0].shown]")
+    assert page.locator("#smoothing").input_value() == f"{100 * smoothing:.0f}"
+    assert page.get_by_label("calm").is_checked() == shown
+    assert (page.locator("#filter").input_value() == "") == page.get_by_role("heading", name="History").is_visible()
+
+
+def test_the_chosen_score_leads_and_the_step_that_raised_is_drawn(visit, path):
+    plugins = [pillion.KeepBest(metric="val/loss", mode="min")]
+    with pytest.raises(ZeroDivisionError), pillion.Run(path, plugins=plugins, defaults=False) as run:
+        for step in run.steps(10):
+            run.log(loss=500 if step == 3 else 1, other=math.nan if step == 3 else 1)
+            if step == 3:
+                raise ZeroDivisionError
+            parts = ("train", "test", "extra", "val")
+            run.score({f"{part}/{name}": abs(step - 1) + 0.25 for part in parts for name in ("acc", "loss")})
+    page = visit(path)
+    assert plot(page, "[plot.scales.x.max, plot.scales.y.max > 500]") == [4, True]
+    assert count_of(pixels(page)[:40], BLUE) > 15
+    assert count_of(pixels(page, "charts.length - 1"), RED) > count_of(pixels(page), RED) + 15
+    expect(page.locator("#runs th").nth(3)).to_have_text("min val/loss")
+    expect(page.locator("#runs td").nth(3)).to_have_text("0.25step 2")
+    page.get_by_role("button", name="Show all 8 scores").click()
+    expect(page.locator("#runs th:visible", has_text="/")).to_have_count(8)
+
+    expect(page.locator("h3").nth(1)).to_have_text("val/loss")
+    x, y = map(round, page.evaluate("placeOf(charts[1].plot, 2, 0.25)"))
+    assert count_of(pixels(page, 1)[y - 6 : y + 6, x - 6 : x + 6], INK) > 20
+
+
+def test_skips_past_the_limit_share_marks_and_keep_their_reasons(path, monkeypatch):
+    monkeypatch.setattr(marks, "MOST_MARKS", 2)
+    with Written(path) as attempt:
+        attempt.add(*(Skip(step=step, reason="rare" if step == 2 else "usual") for step in (1, 2, 3, 9)))
+    assert marks.of(Outline(RunFolder(path)))["skips"] == [
+        {"step": 1, "last": 3, "count": 3, "reason": "usual; rare"},
+        {"step": 9, "last": 9, "count": 1, "reason": "usual"},
+    ]
 
 
 def test_a_path_in_the_journal_never_takes_the_report_outside_the_media_folder(path, tmp_path):

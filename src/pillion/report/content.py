@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from pillion.events import Media, Saved, Skip
+from pillion.events import Media
 from pillion.history import media, table
 from pillion.history.details import details
 from pillion.history.outline import Outline
-from pillion.report import downsample
+from pillion.report import downsample, marks
 from pillion.store import files
 
 BUCKETS, FEWEST_BUCKETS, MOST_BUCKETS = 40_000, 60, 4000
 """For all curves together, and for each."""
 HISTOGRAMS, MOST_HISTOGRAMS = 4000, 100
 MEDIA_BYTES, MOST_MEDIA, MOST_TEXT = 8 << 20, 24, 20_000
-MOST_MARKS = 2000
 
 _SHOWN = {"image/png", "image/jpeg", "image/gif", "image/webp", "video/mp4", "video/webm"}
 """Any other file is only offered for download, so that the browser never interprets it."""
@@ -31,9 +30,7 @@ Reel = tuple[dict[str, Any], Path, str, list[Media]]
 
 
 def content(outlines: list[Outline]) -> dict[str, Any]:
-    runs: list[dict[str, Any]] = [
-        details(each) | {"marks": _marks(each), "histograms": [], "media": []} for each in outlines
-    ]
+    runs: list[dict[str, Any]] = [details(each) | marks.of(each) | {"histograms": [], "media": []} for each in outlines]
     _add_curves(runs, outlines)
     reels: list[Reel] = []
     for run, outline in zip(runs, outlines, strict=True):
@@ -43,6 +40,8 @@ def content(outlines: list[Outline]) -> dict[str, Any]:
         reels += [(run, outline.folder.path, name, events) for (name, _), events in named.items()]
     _add_histograms([reel for reel in reels if reel[3][0].kind == "histogram"])
     _add_media([reel for reel in reels if reel[3][0].kind != "histogram"])
+    for run in runs:
+        run["extent"] = _extent(run)
     configs = [table.flattened(run.pop("config")) for run in runs]
     differing = set(table.differing(configs))
     settings = [
@@ -74,16 +73,11 @@ def _add_curves(runs: list[dict[str, Any]], outlines: list[Outline]) -> None:
         metric.update(downsample.curve(np.asarray(steps), np.asarray(values), buckets))
 
 
-def _marks(outline: Outline) -> dict[str, list[int]]:
-    # A resume point's own event comes after its place in the journal, so only the next attempt's start has it.
-    resumed = [segment.start.step for segment in outline.segments if segment.start.parent]
-    return {"checkpoint": _thinned([*outline.steps_of(Saved), *resumed]), "skip": _thinned(outline.steps_of(Skip))}
-
-
-def _thinned(steps: list[int]) -> list[int]:
-    """Where there are too many, one for each stretch of the run that has any."""
-    stretch = max(steps) // MOST_MARKS + 1 if len(steps) > MOST_MARKS else 1
-    return sorted({step // stretch: step for step in steps}.values())
+def _extent(run: dict[str, Any]) -> int:
+    """The last step that has anything to draw. One that raised is not counted, but what it logged is there."""
+    steps = [run["step"], *(each["last_step"] for each in run["history"]), *(each["last"] for each in run["skips"])]
+    steps += [each["step"] for each in (*run["metrics"], *run["rollbacks"])]
+    return max(*steps, *(item["step"] for each in run["histograms"] for item in each["items"]), 0)
 
 
 def _add_histograms(reels: list[Reel]) -> None:
@@ -91,9 +85,8 @@ def _add_histograms(reels: list[Reel]) -> None:
         sound = [event for event in events if _is_histogram(event.data)]
         chosen = downsample.spread(len(sound), min(max(HISTOGRAMS // len(reels), 4), MOST_HISTOGRAMS))
         if chosen:
-            run["histograms"].append(
-                {"name": name, "items": [{**sound[at].data, "step": sound[at].step} for at in chosen]}
-            )
+            items = [{**sound[at].data, "step": sound[at].step} for at in chosen]
+            run["histograms"].append({"name": name, "count": len(sound), "items": items})
 
 
 def _is_histogram(data: dict[str, Any]) -> bool:

@@ -79,9 +79,11 @@ def spread(count: int, most: int) -> list[int]:
 
 
 def rounded(values: NDArray[Any], digits: int) -> list[float]:
-    """A curve that moves little for its size, such as a count of tokens, gets more digits."""
-    if len(values) and (span := values.max() / 2 - values.min() / 2) > 0:
-        digits += max(int(np.log10(np.abs(values).max()) - np.log10(span)), 0)
+    """A curve that moves little for its size, such as a count of tokens or a settled loss, gets more digits."""
+    moves, sizes = np.abs(np.diff(values / 2)), np.abs(values / 2)
+    if (moved := moves > 0).any():
+        typical = np.median(moves[moved] / np.maximum(sizes[:-1], sizes[1:])[moved])
+        digits = min(max(digits, 3 - int(np.log10(typical))), 17)
     return [float(f"{value:.{digits}g}") for value in values.tolist()]
 
 

@@ -15,7 +15,8 @@ from pillion.report.content import content
 from pillion.store import files
 
 _STYLES = ("vendor/uPlot.min.css", "assets/report.css")
-_OWN_SCRIPTS = ("text", "marks", "chart", "curves", "histograms", "media", "report")
+_CHARTS = ("tooltip", "marks", "mouse_and_touch", "keyboard", "chart", "curves", "histograms")
+_OWN_SCRIPTS = ("text", "view", *_CHARTS, "overview", "history", "media", "config", "report")
 _SCRIPTS = ("vendor/uPlot.iife.min.js", *(f"assets/{name}.js" for name in _OWN_SCRIPTS))
 _UNSAFE_IN_A_SCRIPT = re.compile("[<>&\x7f-\x9f\u2028\u2029]")
 

@@ -1,27 +1,37 @@
 // What all charts share.
 
-const view = { zoom: null, log: false, smoothing: byId("smoothing").value / 100, hiddenMarks: new Set() };
-
-function stepRange(runs) {
-  if (view.zoom) return view.zoom;
-  const shown = runs.filter((run) => run.shown);
-  return [0, Math.max(1, ...shown.flatMap((run) => [run.step, ...run.history.map((each) => each.last_step)]))];
-}
-
-/** What a curve and a histogram share: the step axis, zoom, the cursor, and drawing only while on screen. */
+/**
+ * The step axis, the controls, and drawing only while on screen. A kind of chart adds `draw()`, `stops()`, the rising
+ * steps at which there is something to read, and `describe(step, reach, value)`, the tooltip's rows.
+ */
 class Chart {
-  constructor(name, runs, onZoom) {
-    Object.assign(this, { name, runs, onZoom, plot: null, stale: true, onScreen: false });
-    this.holder = el("div.plot");
-    this.figures = el("span");
+  constructor(name) {
+    Object.assign(this, { name, plot: null, stale: true, onScreen: false });
+    this.holder = Object.assign(el("div.plot"), {
+      tabIndex: 0,
+      role: "application",
+      ariaRoleDescription: "chart",
+      ariaLabel: printable(name),
+    });
+    [this.note, this.figures, this.selection] = [el("span.faint.note"), el("span"), el("div.selection")];
     const title = Object.assign(el("h3", name), { title: printable(name) });
-    this.card = el("div.card", el("div.head", title, this.figures), this.holder);
+    this.card = el("div.card", el("div.head", title, this.figures), this.holder, this.note);
+    this.keys = new Keys(this);
+    listenToPointers(this);
     const onChange = (entries) => {
       this.onScreen = entries.at(-1).isIntersecting;
       if (this.onScreen && this.stale) this.draw();
     };
     new IntersectionObserver(onChange, { rootMargin: "600px" }).observe(this.card);
     new ResizeObserver(() => this.holder.clientWidth && this.plot?.setSize(this.size())).observe(this.holder);
+  }
+
+  stepsIn(pixels) {
+    return this.plot.posToVal(pixels, "x") - this.plot.posToVal(0, "x");
+  }
+
+  tellIfThinned(shown, logged, noun) {
+    this.note.textContent = shown < logged ? `Thinned to ${count(shown)} of ${plural(logged, noun)}` : "";
   }
 
   size() {
@@ -44,10 +54,10 @@ class Chart {
     const whole = [...Array(13).keys()].flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power));
     const options = {
       ...this.size(),
-      padding: [14, 18, 0, 0],
+      padding: [14, 22, 0, 0],
       legend: { show: false },
-      cursor: { y: false, points: { show: false }, sync: { key: "step" }, drag: { setScale: false, dist: 4 } },
-      scales: { x: { time: false, range: () => stepRange(this.runs) }, y: yScale },
+      cursor: { show: false }, // uPlot's own knows only the mouse, and only inside the axes
+      scales: { x: { time: false, range: () => [...stepRange()] }, y: yScale },
       axes: [
         { ...axis, size: 28, space: 55, incrs: whole },
         {
@@ -58,28 +68,23 @@ class Chart {
         },
       ],
       series: [{}, ...series],
-      hooks: { ...hooks, setCursor: [(plot) => this.hover(plot)], setSelect: [(plot) => this.select(plot)] },
+      hooks: { ...hooks, draw: [...hooks.draw, () => this.keys.show()] },
     };
     this.plot?.destroy();
     this.plot = new uPlot(options, data, this.holder);
-    this.plot.over.addEventListener("dblclick", () => this.onZoom(null));
-    this.plot.over.addEventListener("mouseleave", hideTooltip);
+    this.plot.over.append(this.selection, Object.assign(el("div.cursor"), { hidden: true }));
     this.stale = false;
   }
+}
 
-  select(plot) {
-    const { left, width } = plot.select;
-    const [first, last] = [left, left + width].map((at) => plot.posToVal(at, "x"));
-    if (width > 0) this.onZoom([Math.floor(first), Math.ceil(last)]);
+function nearest(steps, step) {
+  let [low, high] = [0, steps.length - 1];
+  while (high - low > 1) {
+    const middle = (low + high) >> 1;
+    if (steps[middle] < step) low = middle;
+    else high = middle;
   }
-
-  hover(plot) {
-    const { left, top } = plot.cursor;
-    if (left < 0 || !plot.over.matches(":hover")) return;
-    const box = plot.over.getBoundingClientRect();
-    const step = plot.posToVal(left, "x");
-    showTooltip(box.left + left, box.top + top, this.describe(step, plot.posToVal(left + 5, "x") - step));
-  }
+  return step - steps[low] <= steps[high] - step ? low : high;
 }
 
 function padded(low, high, log) {

@@ -1,6 +1,8 @@
 // The charts: one for each metric, with every run that has it, and the marks of what happened on the way.
 
 const MOST_DOTS = 25;
+const MOST_LAST_VALUES = 4;
+const MOST_READ_VALUES = 12;
 const LOG_AXIS = { splits: (plot) => logTicks(plot.scales.y), filter: (_, values) => values };
 
 /** An average that looks both ways, so that it does not lag. The window is a share of the steps in view. */
@@ -50,23 +52,23 @@ function envelope(plot, series, first, last) {
   return { fill, stroke: null };
 }
 
-function nearest(steps, step) {
-  let [low, high] = [0, steps.length - 1];
-  while (high - low > 1) {
-    const middle = (low + high) >> 1;
-    if (steps[middle] < step) low = middle;
-    else high = middle;
-  }
-  return step - steps[low] <= steps[high] - step ? low : high;
+/** On the canvas, or null for a point that is out of view. */
+function placeOf(plot, step, value) {
+  const { x, y } = plot.scales;
+  const isInView = step >= x.min && step <= x.max && value >= y.min && value <= y.max;
+  return isInView ? [plot.valToPos(step, "x", true), plot.valToPos(value, "y", true)] : null;
 }
 
 class Curves extends Chart {
   draw() {
-    this.lines = this.runs
+    this.lines = runs
       .filter((run) => run.shown && run.curves.has(this.name))
       .map((run) => ({ run, curve: run.curves.get(this.name) }));
+    this.marks = this.lines
+      .flatMap(({ run, curve }) => [...run.events, ...marksOfCurve(curve)].map((mark) => ({ ...mark, run })))
+      .filter((mark) => !view.hiddenMarks.has(mark.kind));
     const log = view.log && this.lines.some(({ curve }) => curve.y.some((value) => value > 0));
-    const [first, last] = stepRange(this.runs);
+    const [first, last] = stepRange();
     const window = (last - first) * 0.05 * view.smoothing ** 2;
     const [under, over] = [[], []];
     for (const line of this.lines) {
@@ -93,7 +95,10 @@ class Curves extends Chart {
     }
     const layers = [...under, ...over].filter(([[steps]]) => steps.length);
     const data = layers.length ? uPlot.join(layers.map(([table]) => table)) : [[first, last]];
-    const hooks = { drawAxes: [(plot) => this.drawMarks(plot, false)], draw: [(plot) => this.drawMarks(plot, true)] };
+    const hooks = {
+      drawAxes: [(plot) => this.drawMarks(plot, false)],
+      draw: [(plot) => this.drawEnds(plot), (plot) => this.drawMarks(plot, true)],
+    };
     this.mount(
       data,
       layers.map(([, series]) => series),
@@ -101,24 +106,42 @@ class Curves extends Chart {
       hooks,
       log ? LOG_AXIS : {},
     );
-    const latest = this.lines
-      .slice(0, 4)
-      .map(({ run, curve }) => styled(el("b", number(curve.value)), { color: `var(--${run.colour})` }));
-    this.figures.replaceChildren(el("span.faint", "last"), ...latest);
+    const total = (size) => this.lines.reduce((sum, { curve }) => sum + size(curve), 0);
+    const logged = total((curve) => curve.count);
+    const left = total((curve) => (curve.means ? curve.count - curve.x.length : 0));
+    this.tellIfThinned(logged - left, logged, "point");
+    this.figures.replaceChildren(el("span.faint", "last"), ...this.lastValues());
   }
 
-  marks() {
-    return this.lines
-      .flatMap(({ run, curve }) => {
-        const gaps = curve.gaps.map(([step, from, times, value]) => ({
-          kind: "gap",
-          step,
-          from,
-          text: times > 1 ? `${count(times)} non-finite values` : value.replace("nan", "NaN"),
-        }));
-        return [...run.events, ...gaps].map((mark) => ({ ...mark, run }));
-      })
-      .filter((mark) => !view.hiddenMarks.has(mark.kind));
+  /** Of many runs, the lowest and the highest. */
+  lastValues() {
+    const rank = ({ curve }) => (curve.value === "NaN" ? Infinity : Number(curve.value));
+    const ranked = [...this.lines].sort((one, other) => rank(one) - rank(other));
+    const shown = ranked.length > MOST_LAST_VALUES ? [ranked[0], ranked.at(-1)] : this.lines;
+    const digits = digitsFor(shown.map(({ curve }) => curve.value));
+    const figures = shown.map(({ run, curve }) =>
+      styled(el("b", number(curve.value, digits)), { color: `var(--${run.colour})` }),
+    );
+    return shown === this.lines ? figures : [figures[0], el("b.faint", "to"), figures[1]];
+  }
+
+  stops() {
+    const steps = [...this.lines.flatMap(({ curve }) => curve.x), ...this.marks.map((mark) => mark.step)];
+    return [...new Float64Array(new Set(steps)).sort()];
+  }
+
+  /** The value that ended a run would be a hairline at the chart's edge, and smoothing would flatten it. */
+  drawEnds(plot) {
+    plot.ctx.save(); // uPlot remembers which colour it set last
+    for (const { run, curve } of this.lines) {
+      const point = placeOf(plot, curve.x.at(-1), curve.y.at(-1));
+      if (!point) continue;
+      plot.ctx.fillStyle = colour(run.colour);
+      plot.ctx.beginPath();
+      plot.ctx.arc(...point, 3 * devicePixelRatio, 0, 2 * Math.PI);
+      plot.ctx.fill();
+    }
+    plot.ctx.restore();
   }
 
   /** Bands and lines go behind the curves, and shapes in front. */
@@ -130,49 +153,38 @@ class Curves extends Chart {
     const place = (step) => Math.min(Math.max(plot.valToPos(step, "x", true), box.left), box.left + box.width);
     const inView = (step) => step >= plot.scales.x.min && step <= plot.scales.x.max;
     context.save();
-    for (const { kind, step, from, run } of this.marks()) {
+    const heights = { above: box.top - 6 * scale, top: box.top + 5 * scale, floor: box.top + box.height - 4 * scale };
+    for (const { kind, step, from, value, run } of this.marks) {
       const x = place(step);
-      const paint = this.runs.length > 1 && !MARKS[kind].ownColour ? paints[run.colour] : paints[kind];
+      const paint = runs.length > 1 && !MARKS[kind].ownColour ? paints[run.colour] : paints[kind];
       if (inFront) {
-        const y = MARKS[kind].line
-          ? box.top - 6 * scale
-          : kind === "gap"
-            ? box.top + 5 * scale
-            : box.top + box.height - 4 * scale;
-        if (inView(step)) drawShape(context, kind, x, y, scale, paint);
+        const y = heights[MARKS[kind].place] ?? placeOf(plot, step, value)?.[1];
+        if (inView(step) && y != null) drawShape(context, kind, x, y, scale, paint);
         continue;
       }
       context.fillStyle = `${paint}12`;
       if (from != null) context.fillRect(x, box.top, place(from) - x, box.height);
       context.fillStyle = `${paint}38`;
-      if (MARKS[kind].line && inView(step)) context.fillRect(Math.round(x), box.top, scale, box.height);
+      if (MARKS[kind].place === "above" && inView(step)) context.fillRect(Math.round(x), box.top, scale, box.height);
     }
     context.restore();
   }
 
   describe(step, reach) {
-    const rows = [];
-    const who = (run) => (this.runs.length > 1 ? el("span.faint", ` · ${run.name}`) : null);
-    for (const { run, curve, trend } of this.lines.filter(({ curve }) => curve.x.length).slice(0, 12)) {
+    const found = this.lines.filter(({ curve }) => curve.x.length);
+    const rows = found.slice(0, MOST_READ_VALUES).map(({ run, curve, trend }) => {
       const at = nearest(curve.x, step);
-      const smooth = trend && `, ${view.smoothing ? "smoothed" : "mean"} ${number(trend.y[nearest(trend.x, step)])}`;
-      rows.push(
-        el(
-          "div",
-          dot(run.colour),
-          el("b", number(curve.y[at], 6)),
-          el("span.faint", `step ${count(curve.x[at])}`, smooth),
-          who(run),
-        ),
+      const smooth = trend && number(trend.y[nearest(trend.x, step)], digitsFor(curve.y.slice(at, at + 3)));
+      return el(
+        "div",
+        dot(run.colour),
+        el("b", number(curve.y[at], 15)), // it came rounded to the digits that its curve needs
+        el("span.faint", `step ${count(curve.x[at])}`, smooth && `, ${view.smoothing ? "smoothed" : "mean"} ${smooth}`),
+        whose(run),
       );
-    }
-    for (const mark of this.marks()
-      .filter((mark) => Math.abs(mark.step - step) <= reach)
-      .slice(0, 6)) {
-      const { label, colour } = MARKS[mark.kind];
-      rows.push(el(`div.${colour}`, `${mark.text ?? label} at step ${count(mark.step)}`, who(mark.run)));
-    }
-    return rows;
+    });
+    if (found.length > rows.length) rows.push(el("div.faint", `and ${plural(found.length - rows.length, "more run")}`));
+    return [...rows, ...describeMarks(this.marks, step, reach)];
   }
 }
 

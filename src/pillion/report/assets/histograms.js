@@ -1,17 +1,23 @@
 // Histograms over time, as a heat map: steps across, values up, and colour for the share of values in a bin.
 
 class Histograms extends Chart {
-  constructor(run, { name, items }, runs, onZoom) {
-    super(name, runs, onZoom);
-    Object.assign(this, { run, items, steps: items.map((item) => item.step) });
+  constructor(run, { name, items, count: logged }) {
+    super(name);
+    Object.assign(this, { run, items, steps: items.map((item) => item.step), value: null });
     if (runs.length > 1) this.figures.append(el("span.faint", dot(run.colour), run.name));
+    this.tellIfThinned(items.length, logged, "histogram");
+  }
+
+  /** Each one covers the steps since the one before it. */
+  indexAt(step) {
+    const at = this.steps.findIndex((each) => each >= step);
+    return at < 0 ? this.steps.length - 1 : at;
   }
 
   draw() {
-    const [low, high] = [
-      Math.min(...this.items.map((item) => item.min)),
-      Math.max(...this.items.map((item) => item.max)),
-    ];
+    const [first, last] = stepRange().map((step) => this.indexAt(step));
+    const inView = this.items.slice(first, Math.max(first, last) + 1);
+    const [low, high] = [Math.min(...inView.map((item) => item.min)), Math.max(...inView.map((item) => item.max))];
     const data = [this.steps, this.steps.map(() => null)];
     this.mount(data, [{}], { range: () => padded(low, high, false) }, { draw: [(plot) => this.drawBins(plot)] });
   }
@@ -23,7 +29,6 @@ class Histograms extends Chart {
     context.save();
     context.clip(new Path2D(`M${box.left} ${box.top}h${box.width}v${box.height}h${-box.width}z`));
     this.items.forEach(({ step, min, max, counts, nan, inf }, at) => {
-      // Each one covers the steps since the one before it.
       const right = Math.max(across(step), box.left + 4 * (step === 0));
       const left = Math.min(across(this.steps[at - 1] ?? 2 * step - (this.steps[1] ?? 2 * step)), right - 4);
       const [most, width] = [Math.max(...counts), (max - min) / counts.length];
@@ -40,16 +45,35 @@ class Histograms extends Chart {
     context.restore();
   }
 
-  describe(step) {
-    const item = this.items.find((each) => each.step >= step) ?? this.items.at(-1);
+  stops() {
+    return this.steps;
+  }
+
+  /** The keyboard's bin: the one at the height that it has climbed to, and at first the fullest. */
+  chosenBin(item) {
+    if (this.value === null) return item.counts.indexOf(Math.max(...item.counts));
+    return clamp(binAt(item, this.value), 0, item.counts.length - 1);
+  }
+
+  climb(step, bins) {
+    const item = this.items[this.indexAt(step)];
+    this.value = edgeOf(item, clamp(this.chosenBin(item) + bins, 0, item.counts.length - 1) + 0.5);
+  }
+
+  describe(step, _, value) {
+    const item = this.items[this.indexAt(step)];
     const total = item.counts.reduce((sum, inBin) => sum + inBin, 0);
+    const bin = value === undefined ? this.chosenBin(item) : binAt(item, value);
+    const span = (...ends) => ends.map((end) => number(end, digitsFor(ends))).join(" to ");
+    const row = (ends, note) => el("div", el("b", span(...ends)), el("span.faint", note));
     return [
-      el(
-        "div",
-        el("b", `${number(item.min)} to ${number(item.max)}`),
-        el("span.faint", `step ${count(item.step)}, ${plural(total, "value")}`),
-      ),
-      ...(item.nan || item.inf ? [el("div.bad", `${count(item.nan)} NaN, ${count(item.inf)} infinite`)] : []),
-    ];
+      row([item.min, item.max], `step ${count(item.step)}, ${plural(total, "value")}`),
+      bin in item.counts && row([edgeOf(item, bin), edgeOf(item, bin + 1)], `${count(item.counts[bin])} in this bin`),
+      (item.nan || item.inf) && el("div.bad", `${count(item.nan)} NaN, ${count(item.inf)} infinite`),
+    ].filter(Boolean);
   }
 }
+
+const edgeOf = ({ min, max, counts }, bin) => min + ((max - min) * bin) / counts.length;
+const binAt = ({ min, max, counts }, value) =>
+  max > min ? Math.floor(((value - min) / (max - min)) * counts.length) : counts.findIndex(Boolean);

@@ -12,9 +12,9 @@ function mediaElement(item) {
   return image;
 }
 
-function mediaCard(run, isOneOfSeveral, { name, items, count: logged }) {
+function mediaCard(run, { name, items, count: logged }) {
   const [frame, where, caption] = [el("div.frame"), el("span.faint"), el("div.caption.faint")];
-  const slider = Object.assign(el("input"), {
+  const slider = input({
     type: "range",
     max: items.length - 1,
     ariaLabel: "Step",
@@ -29,6 +29,6 @@ function mediaCard(run, isOneOfSeveral, { name, items, count: logged }) {
   slider.value = items.length - 1;
   slider.addEventListener("input", show);
   show();
-  const owner = isOneOfSeveral && el("span.faint", dot(run.colour), run.name);
+  const owner = runs.length > 1 && el("span.faint", dot(run.colour), run.name);
   return el("div.card.reel", el("div.head", el("h3", name), where, owner), frame, caption, slider);
 }

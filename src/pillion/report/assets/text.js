@@ -31,29 +31,45 @@ const dot = (name) => styled(el("span.dot"), { background: `var(--${name})` });
 const count = (value) => Math.round(value).toLocaleString("en-US");
 const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 const moment = (time) => new Date(time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+const clamp = (value, low, high) => Math.max(Math.min(value, high), low);
+const pill = (status) => el(`span.pill.${toneOf(status)}`, status);
+const toneOf = (status) => ({ finished: "good", running: "accent", paused: "warn" })[status] ?? "bad";
+const tableOf = (header, rows) => el("table", el("tr", header), rows);
 
+/** After Back, a browser would fill it in as it was, and tell the page nothing. */
+const input = (properties) => Object.assign(el("input"), { autocomplete: "off", ...properties });
+
+/** With at least so many significant digits. From a thousand on, with seven, or the decimals would all be lost. */
 function number(value, digits = 4) {
   if (typeof value !== "number") return value ?? "–"; // NaN and the infinities come as strings
   const size = Math.abs(value);
-  if (size >= 1e4 && size < 1e9 && digits <= 6) return count(value);
+  if (size >= 1e3 && size < 1e9) {
+    const whole = String(Math.trunc(size)).length;
+    return value.toLocaleString("en-US", { maximumSignificantDigits: Math.max(digits, whole, 7) });
+  }
   const short = Number(value.toPrecision(digits));
   return size && (size < 1e-3 || size >= 1e9) ? short.toExponential().replace("+", "") : String(short);
 }
 
-/** Labels for an axis, with as many digits as tell them apart. */
-function ticks(values) {
-  for (let digits = 3; ; digits++) {
-    const labels = values.map((value) => (value == null ? "" : tick(value, digits)));
-    const shown = labels.filter(Boolean);
-    if (new Set(shown).size === shown.length || digits > 14) return labels;
-  }
+/** The fewest digits with which values that differ also read differently. */
+function digitsFor(values, digits = 4) {
+  const distinct = [...new Set(values.filter(Number.isFinite))];
+  while (digits < 15 && new Set(distinct.map((value) => number(value, digits))).size < distinct.length) digits++;
+  return digits;
 }
 
-function tick(value, digits) {
-  const size = Math.abs(value);
-  if (size < 1e4 || size >= 1e12) return number(value, Math.max(digits, 4));
-  const [unit, suffix] = size >= 1e9 ? [1e9, "G"] : size >= 1e6 ? [1e6, "M"] : [1e3, "k"];
-  return Number((value / unit).toPrecision(digits + 1)) + suffix;
+/** Labels for an axis. They are shortened, as in 20k, only where that loses nothing. */
+function ticks(values) {
+  const shortened = (value) => {
+    const size = Math.abs(value);
+    if (size < 1e3 || size >= 1e12) return number(value, 14);
+    const [unit, suffix] = size >= 1e9 ? [1e9, "G"] : size >= 1e6 ? [1e6, "M"] : [1e3, "k"];
+    return number(value / unit, 14) + suffix;
+  };
+  const given = values.filter((value) => value != null);
+  const isRound = (value) => Number(value.toPrecision(4)) === Number(value.toPrecision(14));
+  const shortens = given.every(isRound) && given.some((value) => Math.abs(value) >= 1e4);
+  return values.map((value) => (value == null ? "" : shortens ? shortened(value) : number(value, 14)));
 }
 
 function duration(seconds) {
@@ -61,14 +77,3 @@ function duration(seconds) {
   const minutes = Math.round(seconds / 60);
   return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${String(minutes % 60).padStart(2, "0")} min`;
 }
-
-function showTooltip(x, y, rows) {
-  const tooltip = byId("tooltip");
-  tooltip.hidden = !rows.length;
-  tooltip.replaceChildren(...rows);
-  const fits = x + 28 + tooltip.offsetWidth < innerWidth;
-  tooltip.style.left = `${Math.max(fits ? x + 16 : x - 16 - tooltip.offsetWidth, 0)}px`;
-  tooltip.style.top = `${Math.max(Math.min(y + 12, innerHeight - tooltip.offsetHeight - 8), 0)}px`;
-}
-
-const hideTooltip = () => showTooltip(0, 0, []);
