@@ -80,7 +80,7 @@ function drawShape(context, kind, x, y, scale, paint) {
   Object.assign(context, { fillStyle: paint, strokeStyle: paint, lineWidth: 1.7, lineCap: "round" });
   context.setLineDash([]);
   if (MARKS[kind].place === "curve") {
-    Object.assign(context, { strokeStyle: colour("card"), lineWidth: 3 }); // a rim, to stand out from the line
+    Object.assign(context, { strokeStyle: colour("card"), lineWidth: 1.5 }); // a rim, to stand out from the line
     context.stroke(shape);
   }
   if (MARKS[kind].stroked) context.stroke(shape);

@@ -23,7 +23,8 @@ function mediaCard(run, { name, items, count: logged }) {
   const show = () => {
     const item = items[slider.value];
     frame.replaceChildren(mediaElement(item));
-    where.textContent = `step ${count(item.step)}${logged > items.length ? ` · ${items.length} of ${count(logged)} included` : ""}`;
+    const share = logged > items.length ? ` · ${items.length} of ${count(logged)} included` : "";
+    where.textContent = `step ${count(item.step)}${share}`;
     caption.textContent = printable(item.caption);
   };
   slider.value = items.length - 1;
