@@ -126,7 +126,7 @@ PAST = {
     "wide YAML": (lambda path: pillion.load_plugins(written(path, ".yaml", f"[{'1,' * 400_000}]")), "100,000 values"),
     "merges": (lambda path: pillion.load_plugins(written(path, ".yaml", MERGES)), "1,000,000 values"),
     "deep YAML": (lambda path: pillion.load_plugins(written(path, ".yaml", "[" * 500_000)), TOO_DEEP),
-    "deep TOML": (lambda path: pillion.load_plugins(written(path, ".toml", "a = " + "[" * 500_000)), TOO_DEEP),
+    "deep TOML": (lambda path: pillion.load_plugins(written(path, ".toml", "a = " + "[" * 150_000)), TOO_DEEP),
     "long dotted key": (lambda path: pillion.load_plugins(written(path, ".toml", "a." * 400_000 + "a = 1")), TOO_DEEP),
     "huge config file": (lambda path: pillion.diff(written(path, ".json", "", HUGE), {}), "20 MB"),
     "aliases in a config file": (lambda path: pillion.diff(written(path, ".yaml", ALIASES), {}), "1,000,000 values"),
@@ -184,6 +184,17 @@ def test_a_file_with_as_many_values_as_are_allowed_is_read(suffix, text, path):
     assert documents.read(written(path, suffix, text), most_values=5) == {"a": [1, 2], "b": {"c": ",,,,,,"}}
     with pytest.raises(pillion.UsageError, match="more than 4 values"):
         documents.read(written(path, suffix, text), most_values=4)
+
+
+def _attributes_taken(path):
+    cap_memory(BYTES)
+    train(path, state=pillion.attrs(Holder(nested(29, lambda each: [each] * 2))))
+    return pillion.open(path).load("state")
+
+
+def test_shared_lists_are_left_out_where_all_attributes_are_asked_for(path):
+    outcome = in_child(_attributes_taken, path)
+    assert outcome.value == {} and "leaves out rows (list)" in outcome.output
 
 
 def test_an_integer_that_json_parsers_refuse_does_not_spoil_the_run(path):

@@ -12,7 +12,7 @@ from pillion.errors import Untrackable, listing
 from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.selection import Attributes, attributes_of
 from pillion.state.adapters import CodeAdapter
-from pillion.state.encode import encode
+from pillion.state.encode import encode, encode_new
 
 _CONFIG = re.compile(r"(.*_)?(args|cfg|conf|config|flags|hparams|hyperparams|opts?|options|settings)", re.IGNORECASE)
 
@@ -83,7 +83,8 @@ def _select(selection: Attributes, context: Context) -> dict[str, Any]:
 def _can_be_saved(selection: Attributes, name: str, value: Any, context: Context) -> bool:
     selection.approved.pop(name, None)
     with contextlib.suppress(Untrackable):
-        adapter, _ = encode(value, name, context).objects.get((name,), (None, None))
+        walk = encode if name in selection.names else encode_new
+        adapter, _ = walk(value, name, context).objects.get((name,), (None, None))
         if adapter and adapter.in_place and not isinstance(adapter, CodeAdapter):
             selection.approved[name] = value
         return not isinstance(adapter, CodeAdapter)

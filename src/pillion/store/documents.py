@@ -21,10 +21,11 @@ _LAYOUT = re.compile(r"^[ \t\xa0]+|(?<=[:=,-]) *\xa0[ \xa0]*|\xa0(?=[=:\n])", re
 _TOML_NAME = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_DOTTED_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_TOML_NAME}\.){{{limits.DEPTH + 1}}}", re.MULTILINE)
 _TOML_TEXT = re.compile(
-    r"""\"{3}(?:[^"\\]|\\.|"(?!""))*+"{0,5}|'{3}(?:[^']|'(?!''))*+'{0,5}|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#[^\n]*+""",
+    r'"{3}(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'  # strings with escapes, on several lines or one
+    r"|'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?"  # and without
+    r"|#[^\n]*+",
     re.DOTALL,
 )
-_TOML_HEADING = re.compile(r"^ *\[", re.MULTILINE)
 _JSON_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _JSON_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[\]}}])")
@@ -63,9 +64,14 @@ def _require_distinct(keys: Iterable[Any]) -> None:
         seen.add(key)
 
 
+def _count_punctuation(bare: str, most_values: int) -> None:
+    """Outside strings and comments, a value has at most one comma, one `=` and two opening brackets of its own."""
+    brackets = bare.count("[") + bare.count("{")
+    limits.require_count(max(bare.count(","), bare.count("="), brackets // 2), most_values)
+
+
 def _toml(text: str, most_values: int) -> Any:
-    bare = _TOML_TEXT.sub("", text)
-    limits.require_count(max(bare.count(","), bare.count("="), len(_TOML_HEADING.findall(bare))), most_values)
+    _count_punctuation(_TOML_TEXT.sub("", text), most_values)
     if _LONG_DOTTED_KEY.search(text):  # tomllib takes memory by the square of its length
         raise RecursionError
     return tomllib.loads(text)
@@ -76,7 +82,7 @@ def _json(text: str, most_values: int) -> Any:
         _require_distinct(key for key, _ in pairs)
         return dict(pairs)
 
-    limits.require_count(_JSON_COMMENT.sub("", text).count(","), most_values)
+    _count_punctuation(_JSON_COMMENT.sub("", text), most_values)
     for extra in (_JSON_COMMENT, _JSON_LAST_COMMA):  # editors allow both; the lines keep their numbers
         text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
     return json.loads(text, object_pairs_hook=distinct)
@@ -119,7 +125,7 @@ _Yaml.add_constructor("tag:yaml.org,2002:float", _Yaml.construct_number)
 
 
 def _count_yaml(text: str, most_values: int) -> None:
-    """With libyaml, which is in PyYAML's wheels and twenty times as fast as the loader."""
+    """With libyaml, which is in PyYAML's wheels and much faster than the loader."""
     count, shares = 0.0, [0.0]
     with contextlib.suppress(yaml.YAMLError):  # the loader says what is wrong
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):

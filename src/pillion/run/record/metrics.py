@@ -148,9 +148,7 @@ class Window:
                     if depth >= limits.DEPTH:
                         raise UsageError(f"The metric {name[:60]}... is nested more than {limits.DEPTH} levels deep.")
                     if len(values) > limits.NESTED_METRICS:  # a few shared dicts can stand for billions
-                        raise UsageError(
-                            f"{name[:60]} takes a step past the limit of {limits.NESTED_METRICS:,} metrics."
-                        )
+                        raise UsageError(f"A step has more than {limits.NESTED_METRICS:,} metrics, at {name[:60]}.")
                     self.add(value, f"{name}/", depth + 1)
                     continue
                 if isinstance(value, str | Loggable):
