@@ -12,9 +12,9 @@ function mediaElement(item) {
   return image;
 }
 
-function mediaCard(run, isOneOfSeveral, { name, items, count: logged }) {
+function mediaCard(run, { name, items, count: logged }) {
   const [frame, where, caption] = [el("div.frame"), el("span.faint"), el("div.caption.faint")];
-  const slider = Object.assign(el("input"), {
+  const slider = input({
     type: "range",
     max: items.length - 1,
     ariaLabel: "Step",
@@ -23,12 +23,13 @@ function mediaCard(run, isOneOfSeveral, { name, items, count: logged }) {
   const show = () => {
     const item = items[slider.value];
     frame.replaceChildren(mediaElement(item));
-    where.textContent = `step ${count(item.step)}${logged > items.length ? ` · ${items.length} of ${count(logged)} included` : ""}`;
+    const share = logged > items.length ? ` · ${items.length} of ${count(logged)} included` : "";
+    where.textContent = `step ${count(item.step)}${share}`;
     caption.textContent = printable(item.caption);
   };
   slider.value = items.length - 1;
   slider.addEventListener("input", show);
   show();
-  const owner = isOneOfSeveral && el("span.faint", dot(run.colour), run.name);
+  const owner = runs.length > 1 && el("span.faint", dot(run.colour), run.name);
   return el("div.card.reel", el("div.head", el("h3", name), where, owner), frame, caption, slider);
 }

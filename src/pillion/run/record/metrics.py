@@ -147,6 +147,8 @@ class Window:
                 if isinstance(value, Mapping):
                     if depth >= limits.DEPTH:
                         raise UsageError(f"The metric {name[:60]}... is nested more than {limits.DEPTH} levels deep.")
+                    if len(values) > limits.NESTED_METRICS:  # a few shared dicts can stand for billions
+                        raise UsageError(f"A step has more than {limits.NESTED_METRICS:,} metrics, at {name[:60]}.")
                     self.add(value, f"{name}/", depth + 1)
                     continue
                 if isinstance(value, str | Loggable):
