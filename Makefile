@@ -19,7 +19,7 @@ pytest: .venv/.dev ## Run the tests alone
 
 chaos: .venv/.dev ## Run the long fault campaign, of which `make test` runs a slice
 	-$(BIN)/pip install --quiet --only-binary atheris --group fuzz
-	$(BIN)/pytest tests/chaos tests/report/test_a_million_steps.py --long
+	$(BIN)/pytest tests/chaos tests/integrations tests/report/test_a_million_steps.py --long
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

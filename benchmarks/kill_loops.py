@@ -1,4 +1,4 @@
-"""One training job under pillion and three peers, for `kill_peers.py`. Each saves every 5 steps, and resumes by itself.
+"""One training job under each tool, for `kill_peers.py`. Each saves every 5 steps, and resumes by itself.
 
 A loop calls `watch.step(n)` as it begins the step after the nth, and its saves run inside `watch.saving`.
 """
@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import accelerate
 import lightning
 import torch
+import transformers
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pillion
@@ -19,6 +20,7 @@ from pillion.store import commit
 
 SAVE_EVERY = 5
 STEPS_IN_AN_EPOCH = 12
+TRAINER = transformers.Trainer  # imported here, and not by each start
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,14 @@ def loss_of(model, batch):
     return nn.functional.mse_loss(model(batch[0]), batch[1])
 
 
-def with_pillion(job, folder, watch):
+def pillion_run(folder, watch):
     commit.commit = watch.saving(commit.commit)
+    return pillion.Run(folder, plugins=[pillion.Checkpoint(every=SAVE_EVERY)])
+
+
+def with_pillion(job, folder, watch):
     (model, optimizer), loader = job.learner(), job.loader(DataLoader)
-    with pillion.Run(folder, plugins=[pillion.Checkpoint(every=SAVE_EVERY)]) as run:
+    with pillion_run(folder, watch) as run:
         run.track(model=model, optimizer=optimizer)
         for batch in run.batches(loader, epochs=job.epochs):
             watch.step(run.step)
@@ -62,32 +68,58 @@ def with_pillion(job, folder, watch):
     return model
 
 
+class Module(lightning.LightningModule):
+    def __init__(self, job, watch):
+        super().__init__()
+        (self.model, self.optimizer), self.watch = job.learner(), watch.step
+
+    def training_step(self, batch, _):
+        self.watch(self.global_step)
+        return loss_of(self.model, batch)
+
+    def configure_optimizers(self):
+        return self.optimizer
+
+
+def lightning_trainer(job, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    lightning.seed_everything(0, workers=True)
+    return lightning.Trainer(max_epochs=job.epochs, deterministic=True, **quiet, **options)
+
+
 def with_lightning(job, folder, watch):
     """With the stateful loader that its warning asks for, and `save_on_exception`, which covers SIGTERM."""
-    model, optimizer = job.learner()
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch, _):
-            watch.step(self.global_step)
-            return loss_of(self.model, batch)
-
-        def configure_optimizers(self):
-            return optimizer
-
     newest_three = {"monitor": "step", "mode": "max", "save_top_k": 3}
     saver = ModelCheckpoint(
         folder, every_n_train_steps=SAVE_EVERY, save_last=True, save_on_exception=True, **newest_three
     )
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    lightning.seed_everything(0, workers=True)
-    trainer = lightning.Trainer(max_epochs=job.epochs, callbacks=[saver], deterministic=True, **quiet)
+    module, trainer = Module(job, watch), lightning_trainer(job, callbacks=[saver])
     trainer.save_checkpoint = watch.saving(trainer.save_checkpoint)
-    trainer.fit(Module(), job.loader(StatefulDataLoader), ckpt_path="last")
-    return model
+    trainer.fit(module, job.loader(StatefulDataLoader), ckpt_path="last")
+    return module.model
+
+
+def lightning_with_pillion(job, folder, watch):
+    module, trainer = Module(job, watch), lightning_trainer(job, enable_checkpointing=False)
+    with pillion_run(folder, watch) as run:
+        run.fit(trainer, module, job.loader(DataLoader))
+    return module.model
+
+
+def trainer_with_pillion(job, folder, watch):
+    class Trainer(TRAINER):
+        def compute_loss(self, model, batch, **_):
+            watch.step(self.state.global_step)
+            return loss_of(model, batch)
+
+    settings = transformers.TrainingArguments(
+        folder.parent / "own", per_device_train_batch_size=4, num_train_epochs=job.epochs, dataloader_num_workers=2,
+        save_strategy="no", remove_unused_columns=False, report_to="none", disable_tqdm=True, use_cpu=True,
+    )  # fmt: skip
+    trainer = Trainer(job.learner()[0], settings, data_collator=default_collate, train_dataset=job)
+    with pillion_run(folder, watch) as run:
+        run.fit(trainer)
+    return trainer.model
 
 
 class Progress:
@@ -150,6 +182,8 @@ def with_torch_save(job, folder, watch):
 
 LOOPS = {
     "pillion": with_pillion,
+    "Lightning with pillion": lightning_with_pillion,
+    "Trainer with pillion": trainer_with_pillion,
     "Lightning": with_lightning,
     "Accelerate": with_accelerate,
     "torch.save": with_torch_save,

@@ -1,4 +1,4 @@
-"""The same kills and the same damage for pillion, Lightning, Accelerate and `torch.save`. Prints a Markdown table."""
+"""The same kills and the same damage for pillion, its peers, and trainers under it. Prints a Markdown table."""
 
 import argparse
 import collections
@@ -19,7 +19,7 @@ import torch
 from kill_loops import LOOPS, SAVE_EVERY, Job
 
 FORK = multiprocessing.get_context("fork")
-PACKAGES = ("torch", "torchdata", "lightning", "accelerate")
+PACKAGES = ("torch", "torchdata", "lightning", "transformers", "accelerate")
 RESUMES = 8
 KILLS = 40
 LARGE = Job(width=1024, epochs=1000)  # 13 MB with Adam's moments

@@ -14,11 +14,11 @@ from rich.table import Table
 BEGIN, END = "<!-- make bench writes from here -->", "<!-- to here -->"
 HEADLINES = {"checkpoint": "torch.save", "step": "Ignite", "guards": "`get_total_norm`"}
 """The README shows the first row of these scripts, each beside one peer."""
-ORDER = "checkpoint resume ranks step logging transformer guards capture seek reading growth".split()  # noqa: SIM905
+ORDER = "checkpoint resume ranks step logging transformer trainers guards capture seek reading growth".split()  # noqa: SIM905
 HEADINGS = ("Work", "pillion", "The machine's limit", "Beside it", "Target")
 PACKAGES = (
-    "torch jax orbax-checkpoint safetensors pytorch-ignite lightning accelerate torchdata tensorboard wandb trackio "
-    "nshutils"
+    "torch jax orbax-checkpoint safetensors pytorch-ignite lightning transformers accelerate torchdata tensorboard "
+    "wandb trackio nshutils"
 )
 OURS, PEER, LIMIT = "#1f6feb", "#d9822b", "#57606a"
 

@@ -34,9 +34,13 @@ SCRIPTS = {
     "lightning, stateful callbacks": lit.stateful,
     "lightning, weight averaging": partial(lightning_script, callbacks=lit.swa, max_epochs=4),
     "lightning, a data module that is asked in each epoch": lit.curriculum,
-    "lightning, and in every other": partial(lit.curriculum, reload_dataloaders_every_n_epochs=2, max_epochs=4),
+    "lightning, a data module that is asked in every other epoch": partial(
+        lit.curriculum, reload_dataloaders_every_n_epochs=2, max_epochs=4
+    ),
     "lightning, a stream": partial(lightning_script, train=lambda: DataLoader(kinds.Buffered(), 2)),
-    "lightning, a stream in workers": partial(lightning_script, train=lambda: DataLoader(kinds.Buffered(), 2, **WORKERS)),
+    "lightning, a stream in workers": partial(
+        lightning_script, train=lambda: DataLoader(kinds.Buffered(), 2, **WORKERS)
+    ),
     "lightning, a part of each epoch": partial(lightning_script, limit_train_batches=3, loader=PERSISTENT),
     "lightning, two loaders and max_steps": partial(
         lightning_script, train=lambda: {"a": toys.noisy_loader(8), "b": toys.noisy_loader(6)}, max_steps=7
@@ -56,14 +60,14 @@ SCRIPTS = {
         trainer_script, kind=hugging.Distilling, callbacks=hugging.early_stopping, eval_strategy="steps", eval_steps=2,
         save_strategy="steps", save_steps=2, load_best_model_at_end=True, output_dir="own",
     ),
-    "accelerate": prepared.accelerated,
-    "accelerate, workers": partial(prepared.accelerated, data=partial(toys.noisy_loader, **WORKERS)),
+    "accelerate, no workers": prepared.accelerated,
+    "accelerate": partial(prepared.accelerated, data=partial(toys.noisy_loader, **WORKERS)),
     "accelerate, a seedable sampler": partial(
         prepared.accelerated, data=partial(toys.noisy_loader, **PERSISTENT), use_seedable_sampler=True
     ),
     "accelerate, a stream": partial(prepared.accelerated, data=lambda: DataLoader(kinds.Buffered(), 2)),
-    "fabric": prepared.woven,
-    "fabric, workers": partial(prepared.woven, data=partial(toys.noisy_loader, **PERSISTENT)),
+    "fabric": partial(prepared.woven, data=partial(toys.noisy_loader, **WORKERS)),
+    "fabric, persistent workers": partial(prepared.woven, data=partial(toys.noisy_loader, **PERSISTENT)),
 }  # fmt: skip
 
 ON_RANKS = {
@@ -72,7 +76,7 @@ ON_RANKS = {
         ["batch 0.2", "batch 1.1"],
     ),
     "trainer": (
-        partial(trainer_script, data=partial(hugging.Texts, 22), ddp_backend="gloo", dataloader_num_workers=2, **BY_EPOCH),
+        partial(SCRIPTS["trainer"], data=partial(hugging.Texts, 22), ddp_backend="gloo"),
         ["step 3", "step 6"],
     ),
     "trainer, a stream with a ragged end": (
@@ -94,9 +98,9 @@ def pauses_at_a_sigterm(folder, name, stride):
     trials.assert_exact(SCRIPTS[name], folder, stride=stride, how=trials.sigterm, every=100)
 
 
-def is_exact_on_three_ranks(folder, name):
+def is_exact_on_three_ranks(folder, name, everywhere):
     script, places = ON_RANKS[name]
-    trials.assert_exact_on_ranks(script, folder / "run", places)
+    trials.assert_exact_on_ranks(script, folder / "run", None if everywhere else places)
 
 
 def computes_steps_twice_to_the_same_effect(folder, name):

@@ -1,3 +1,7 @@
+import contextlib
+import operator
+import sys
+
 import pytest
 
 from tests.forking import Server
@@ -6,6 +10,17 @@ from tests.forking import Server
 @pytest.fixture(scope="session")
 def server():
     """A process that has imported the trainers, which takes longer than most tests."""
-    server = Server("tests.integrations.lit", "tests.integrations.hugging", "tests.integrations.prepared")
+    server = Server("tests.integrations.cases", "tests.integrations.examples", "sklearn.datasets")
     yield server
     server.close()
+
+
+@pytest.fixture
+def check(server, tmp_path):
+    """Calls a function there, by its name in this folder, with an empty folder as its first argument."""
+    return lambda name, *args: server.call(_check, name, tmp_path, *args)
+
+
+def _check(name, folder, *args):
+    with contextlib.chdir(folder):
+        operator.attrgetter(name)(sys.modules["tests.integrations"])(folder, *args)

@@ -52,7 +52,7 @@ class Regressor(lightning.LightningModule):
     def on_train_epoch_end(self):
         metrics = self.trainer.callback_metrics
         total = metrics["mean_loss"] + metrics["error"] + metrics.get("val_loss", 0)
-        if self.trainer.is_last_batch:  # and not where `max_steps` has ended the epoch
+        if self.trainer.max_steps == -1:  # which can end an epoch early
             self.trainer.optimizers[0].param_groups[0]["weight_decay"] = float(total.nan_to_num()) / 100
 
     def configure_optimizers(self):

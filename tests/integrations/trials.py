@@ -42,8 +42,9 @@ def assert_exact(script, folder, *, stride=1, how=harness.sigkill_once_saved, **
 
 
 def assert_exact_on_ranks(script, path, places):
-    """On three ranks: kills at the first places, and a SIGTERM to one rank at the last."""
-    expected = ranks.values(ranks.on_ranks(_as_launched, ranks.plain, script, size=3))
+    """On three ranks: kills at the first places, and a SIGTERM to one rank at the last. By default, nearly at all."""
+    references = ranks.values(ranks.on_ranks(_as_launched, _reference, script, size=3))
+    expected, places = [each.state for each in references], places or references[0].places[:-3]
     for place in places[:-1]:
         outcomes = ranks.on_ranks(_as_launched, ranks.under_pillion, script, path, place, size=3, every=1)
         assert outcomes[1].code == -signal.SIGKILL, outcomes[1].output
@@ -52,6 +53,13 @@ def assert_exact_on_ranks(script, path, places):
     outcomes = ranks.on_ranks(_as_launched, ranks.under_pillion, script, path, size=3)
     assert ranks.values(outcomes) == expected
     assert [each.warnings for each in outcomes] == [[]] * 3
+    steps = pillion.open(path).metric("loss").steps.tolist()
+    assert steps == list(range(1, pillion.open(path).step + 1))
+
+
+def _reference(rank, script):
+    places = []
+    return harness.Reference(harness.frozen(script(harness.PlainRun(), places.append)), {}, places)
 
 
 def _as_launched(rank, function, *args, **kwargs):

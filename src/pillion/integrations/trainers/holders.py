@@ -104,7 +104,7 @@ def with_helpers(holders: Found) -> Found:
     level = holders
     for _ in range(_DEPTH):
         members = ((f"{path}.{name}", each) for path, (_, values) in level.items() for name, each in values.items())
-        level = {path: (each, vars(each)) for path, each in members if id(each) not in seen and _is_helper(each)}
+        level = {path: (each, {**vars(each)}) for path, each in members if id(each) not in seen and _is_helper(each)}
         seen.update(id(owner) for owner, _ in level.values())
         found |= level
     return found

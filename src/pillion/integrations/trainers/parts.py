@@ -24,6 +24,9 @@ class Piece(ABC):
     def start(self) -> None:
         """Training begins, and all that a resume restores is in place."""
 
+    def hand_back(self) -> None:
+        """The trainer's own code is about to run again, after a load."""
+
     def close(self) -> None:
         """The attempt ends."""
 
@@ -34,6 +37,8 @@ class Values(Piece):
     def __init__(self, read: Callable[[], Any], load: Callable[[Any], object], *, rewinds: bool = True) -> None:
         self._read, self._load, self.rewinds = read, load, rewinds
         self._owner: Any = None
+        self._loaded: Any = None
+        """Some objects take up what they have loaded only at their next call, and till then would save less."""
 
     @classmethod
     def of(cls, owner: Any) -> Self:
@@ -46,7 +51,10 @@ class Values(Piece):
         return [self._owner]
 
     def state(self, context: Context) -> Any:
-        return self._read()
+        return self._loaded or self._read()
+
+    def hand_back(self) -> None:
+        self._loaded = None
 
     def plan(self, saved: Any, planner: Planner, name: str) -> Thunk:
         state = planner.plan_anew(saved, self._read() if saved else MISSING, name)
@@ -56,6 +64,7 @@ class Values(Piece):
             try:
                 if saved:
                     self._load(state())
+                    self._loaded = state() if self._owner is not None else None
             except Exception as error:
                 raise refusal from error
 
@@ -67,6 +76,10 @@ class TrainerPart:
 
     def __init__(self, trainer: Any, pieces: dict[str, Piece]) -> None:
         self.trainer, self.pieces = trainer, pieces
+
+    def hand_back(self) -> None:
+        for each in self.pieces.values():
+            each.hand_back()
 
     def holds(self) -> list[Any]:
         return [held for each in self.pieces.values() for held in each.holds()]

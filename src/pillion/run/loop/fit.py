@@ -10,6 +10,7 @@ from typing import Any
 from pillion.data.feeds.trainer import Fetches
 from pillion.errors import UsageError, listing
 from pillion.frameworks.selection import Trainable
+from pillion.integrations.trainers.parts import TrainerPart
 from pillion.run.cursor import Budget
 from pillion.run.loop.loop import END, Batches, Loop
 from pillion.run.stage import IN_STEP
@@ -53,6 +54,7 @@ class Fit:
             self._loop.close_epoch()
         self._fetches, self._is_spent = None, False
         self.is_over = self.is_over or self._loop.begin_step() is END
+        self._hand_back()
         return not self.is_over
 
     def fetch(self, fetch: Callable[[], Any], updates: int | None) -> Any:
@@ -65,6 +67,7 @@ class Fit:
         if self._fetches is None:
             self._fetches = Fetches(fetch, updates)
             loop.begin_loop(_PASS, Batches(self._fetches, None))
+            self._hand_back()
         self._fetches.fetch = fetch
         if self._is_spent or (batch := loop.begin_step()) is END:
             self._is_spent = True
@@ -91,8 +94,13 @@ class Fit:
         if self._loop.state.budget:
             self._loop.end_training(keep_pass=is_cut_short)
 
+    def _hand_back(self) -> None:
+        for each in self.tracked.things.values():
+            if type(each) is TrainerPart:
+                each.hand_back()
+
 
 def _stands_for(known: Any, new: Any) -> bool:
     """In a notebook, it may also be what an earlier `run.fit` of this run has tracked."""
     inner = [each.model if type(each) is Trainable else each for each in (known, new)]
-    return inner[0] is inner[1] or type(known).__name__ == "TrainerPart"
+    return inner[0] is inner[1] or type(known) is TrainerPart

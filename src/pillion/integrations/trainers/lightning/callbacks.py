@@ -38,10 +38,17 @@ def pieces_of(library: ModuleType, trainer: Any, tracked: Tracked) -> dict[str, 
         settings = {name: each for name, each in vars(trainer).items() if is_constant(each)}
         return found | {"trainer": (trainer, settings)}
 
-    return pieces | {
-        "attributes": holders.Changes(lambda: {path: each for path, each in find().items() if path != "module"}),
-        "held": holders.Held(find, tracked),
-    }
+    at_first = {name: set(vars(each)) for name, each in stateful.items()}
+
+    def find_plain() -> holders.Found:
+        # A `state_dict` need not cover what only `on_train_end` reads, and a finished run calls that again.
+        gained = {
+            name: (each, {key: value for key, value in vars(each).items() if key not in at_first[name]})
+            for name, each in stateful.items()
+        }
+        return gained | {path: each for path, each in find().items() if path != "module"}
+
+    return pieces | {"attributes": holders.Changes(find_plain), "held": holders.Held(find, tracked)}
 
 
 class CheckpointHooks(Piece):

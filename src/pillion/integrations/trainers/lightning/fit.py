@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +31,7 @@ def fit(driver: Driver, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         call.arguments["ckpt_path"] = None
     with Patches() as patches:
         internals.Loops(library, driver, trainer, lambda: _things(library, driver, trainer)).attach(patches)
+        patches.wrap(trainer.strategy, "setup", _set_up_unless_resuming)
         try:
             return trainer.fit(*call.args, **call.kwargs)
         except Paused:
@@ -59,13 +61,18 @@ def _refuse_what_cannot_be_exact(driver: Driver, trainer: Any) -> None:
         )
 
 
-def _things(library: ModuleType, driver: Driver, trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The parts to track, and further pieces for the part `trainer`. The optimizers have been built by now."""
+def _set_up_unless_resuming(set_up: Callable[[Any], None], trainer: Any) -> None:
+    """Only once `fit` has begun is it known whether a name such as "last" stands for a file."""
     if trainer.ckpt_path:
         raise UsageError(
             f"The trainer would resume from {trainer.ckpt_path}, which is not exact, and the run has no resume point. "
             "Leave out ckpt_path: the run resumes by itself. To begin with those weights, load them into the module."
         )
+    set_up(trainer)
+
+
+def _things(library: ModuleType, driver: Driver, trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The parts to track, and further pieces for the part `trainer`. The optimizers have been built by now."""
     is_sharded = any(kind.__name__ == "FSDPStrategy" for kind in type(trainer.strategy).__mro__)
     things = {"model": trainer.strategy.model if is_sharded else trainer.lightning_module}
     things |= _numbered("optimizer", trainer.optimizers)

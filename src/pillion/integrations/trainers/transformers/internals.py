@@ -45,7 +45,7 @@ class Loops:
 
     def attach(self, patches: Patches) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        patches.wrap(trainer, "_init_training_state", lambda init, *a, **k: (init(*a, **k), self._first_epoch())[1])
+        patches.wrap(trainer, "_init_training_state", self._first_epoch)
         patches.wrap(handler, "on_train_begin", self._track)
         patches.wrap(handler, "on_epoch_begin", self._begin_epoch)
         patches.wrap(trainer, "_run_epoch", self._run_epoch)
@@ -61,7 +61,8 @@ class Loops:
 
     # Set-up
 
-    def _first_epoch(self) -> tuple[int, int]:
+    def _first_epoch(self, make_state: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[int, int]:
+        make_state(*args, **kwargs)
         return self._driver.cursor.epoch, 0
 
     def _track(self, on_train_begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
