@@ -27,7 +27,7 @@ def interrupt(command, folder, number):
     """Once there is a checkpoint. SIGKILL goes to all its processes, and another signal to the first alone."""
     with subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL) as process:
         try:
-            wait_until(lambda: any(folder.glob("checkpoints/step-*")) or process.poll() is not None, 200)
+            wait_until(lambda: any(folder.glob("checkpoints/step-*")), process)
             (os.killpg if number == signal.SIGKILL else os.kill)(process.pid, number)
             return process.wait()
         finally:
