@@ -1,10 +1,11 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 
 # Byte code is written at the first import, since compiling every installed file takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test pytest chaos lint format docs surface bench kills
+.PHONY: help demo test pytest chaos lint format docs surface bench kills gpu
 
 help: ## List these commands
 	@grep -E '^[a-z]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 10
@@ -43,6 +44,11 @@ bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the t
 
 kills: .venv-peers/.peers ## Kill pillion and its peers alike, and print the table of docs/reliability.md
 	.venv-peers/bin/python benchmarks/kill_peers.py
+
+# It installs nothing, and goes around tests/conftest.py, which needs more than pytest and keeps JAX on the CPU.
+gpu: ## Test and measure on a GPU, with a PYTHON that has pillion, pytest and the frameworks. DEVICE=cpu is a dry run
+	GPU_TESTS_DEVICE=$(DEVICE) PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -q --confcutdir tests/gpu tests/gpu
+	$(PYTHON) benchmarks/bench_gpu.py $(if $(filter cpu,$(DEVICE)),--quick)
 
 .venv/.pip .venv-peers/.pip:
 	$(PYTHON) -m venv $(@D)

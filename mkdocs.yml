@@ -30,7 +30,7 @@ nav:
   - Home: index.md
   - start.md
   - coming-from.md
-  - Your loop: [porting.md, resume.md, data.md]
+  - Your loop: [porting.md, resume.md, data.md, gpu.md]
   - Training: [plugins.md, monitors.md, trackers.md, clusters.md, mirror.md]
   - Afterwards: [reading.md, divergence.md, captures.md, models.md]
   - Reference: [cli.md, api.md, format.md, compatibility.md]

@@ -26,6 +26,7 @@ def run(script, *, quick):
 
 def main(arguments=None, root=ROOT):
     found = {each.stem.removeprefix("bench_"): each for each in root.glob("benchmarks/bench_*.py")}
+    found.pop("gpu", None)  # `make gpu` runs it, on another machine than these figures are from
     scripts, kept = publishing.in_order(found), root / "benchmarks/results.json"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=scripts, help="run these, and keep the others' rows")

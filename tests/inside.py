@@ -33,7 +33,7 @@ def signal_received(run):
 
 
 def staging_memory(run):
-    return run._attempt.saver._staging._memory
+    return run._attempt.saver.staging._memory
 
 
 def interrupt(run):

@@ -11,7 +11,7 @@ BEGIN, END = "<!-- make docs writes from here -->", "<!-- to here -->"
 WIDTH = 80
 
 SECTIONS = {
-    "The run": "Run attrs trainable resumable",
+    "The run": "Run attrs trainable resumable deterministic",
     "Logged values": "Sum Mean Text Histogram Image Video File",
     "Plugins": """Checkpoint KeepBest Mirror FiniteCheck ForgottenState SkipSpikes jax.guard Rollback EarlyStopping
         StopIf TimeLimit Evaluate Average EMA Progress Throughput SystemStats Norms Histograms MetricsTable Watchdog

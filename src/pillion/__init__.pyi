@@ -18,6 +18,7 @@ from pillion.errors import RunLocked as RunLocked
 from pillion.errors import StateMismatch as StateMismatch
 from pillion.errors import StorageError as StorageError
 from pillion.errors import UsageError as UsageError
+from pillion.frameworks.repeatable import deterministic as deterministic
 from pillion.frameworks.selection import attrs as attrs
 from pillion.frameworks.selection import trainable as trainable
 from pillion.history.open import open as open

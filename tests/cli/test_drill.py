@@ -158,6 +158,37 @@ def test_an_unseeded_start_is_told_from_an_inexact_resume():
     assert len(noted("starts")) == 2
 
 
+UNREPEATABLE = """
+import torch
+with pillion.Run("runs/real", defaults=False) as run:
+    run.track(w=w)
+    torch.backends.cudnn.benchmark, total = True, 0
+    for step in run.steps(8):
+        is_repeatable = torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+        assert not (is_repeatable and "no kernel" in sys.argv), "pooling has no deterministic implementation"
+        total += "forgets" in sys.argv
+        w += 1 + total + (0 if is_repeatable and "unseeded" not in sys.argv else os.getpid() * 1e-12)
+"""
+
+
+def test_it_asks_for_repeatable_kernels_where_two_whole_runs_differ():
+    result = drill(script(UNREPEATABLE))
+    assert result.stdout.startswith("the resume is exact; your kernels are not repeatable\n"), result.stdout
+    assert result.returncode == 0 and "differ from step 1" in result.stdout and "start 5: from the" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "phrase"),
+    [
+        ("forgets", "inexact resume", "resume: total."),
+        ("unseeded", "not deterministic", "with repeatable kernels too"),
+        ("no kernel", "not deterministic", "pooling has no deterministic implementation"),
+    ],
+)
+def test_repeatable_kernels_excuse_no_other_fault(fault, verdict, phrase):
+    assert_verdict(drill([*script(UNREPEATABLE), fault]), verdict, phrase)
+
+
 def test_a_total_that_only_an_epochs_score_reads_is_caught_beyond_the_first_30_steps():
     body = """
     with pillion.Run("runs/real") as run:

@@ -131,3 +131,14 @@ def test_a_saved_model_runs_in_tensorflow_at_any_batch_size(tmp_path):
     outcome = in_child(_saved_model, tmp_path / "served")
     assert outcome.code == 0, outcome.output
     assert os.listdir(tmp_path) == ["served"]
+
+
+def test_the_check_runs_without_tf32_and_leaves_the_setting_as_it_was(tmp_path):
+    class Convolution(torch.nn.Module):
+        def forward(self, x):
+            conv = getattr(torch.backends.cudnn, "conv", None)
+            rounds = conv.fp32_precision == "tf32" if conv else torch.backends.cudnn.allow_tf32
+            return x * (1.001 if rounds and not torch.compiler.is_compiling() else 1.0)
+
+    pillion.export(Convolution(), tmp_path / "model.pt2", example=torch.ones(2, 3))
+    assert torch.backends.cudnn.allow_tf32 and Convolution()(torch.ones(())) > 1

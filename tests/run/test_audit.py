@@ -1,13 +1,16 @@
 """A resume compares the steps that it computes again with the journal."""
 
+import contextlib
 import functools
-import os
 import time
 
+import numpy as np
 import pytest
 
 import pillion
 from pillion.events import Audit
+from pillion.frameworks import repeatable
+from pillion.run.checkpoints.rounding import Rounding
 from tests import toys
 from tests.harness import attempt
 
@@ -22,7 +25,7 @@ def script(flaw, run, here):
         total += loss
         run.log(step_time=time.time())
         if flaw:
-            run.log(extra={"local": total, "rounding": loss + os.getpid() * 1e-14}[flaw])
+            run.log(extra=total)
     return model
 
 
@@ -47,7 +50,6 @@ def test_steps_from_before_the_first_checkpoint_are_audited_too(path):
     ("flaw", "config", "cause"),
     [
         ("local", 1, "state that is not tracked"),
-        ("rounding", 1, "non-deterministic kernel"),
         ("local", 2, "config changed"),
     ],
 )
@@ -57,3 +59,58 @@ def test_a_difference_is_reported_with_its_step_metric_size_and_likely_cause(pat
     (warning,) = attempt(flawed, path, every=10, config={"a": config}, allow_change=["a"]).warnings
     assert "at step 11, extra is" in warning and "a difference of" in warning and cause in warning
     assert [(each.exact, each.step) for each in audits(path)] == [(False, 11)]
+
+
+def cut_short(path, end, metrics, **options):
+    """A start that fails after step `end`. All but the first resume from step 10."""
+    with (
+        contextlib.suppress(ZeroDivisionError),
+        pillion.Run(path, plugins=[pillion.Checkpoint(every=10)], **options) as run,
+    ):
+        s = run.track(w=np.zeros(1))
+        for step in run.steps(20):
+            s.w += 1 / (step < end)
+            run.log(metrics(step + 1))
+
+
+def jitter(size):
+    return lambda step: {"loss": 0.7 * (1 + size * (-1) ** step)}
+
+
+def test_rounding_gets_one_calm_line_in_a_runs_life(path, capsys):
+    for size in (0, 1e-7, 2e-7):
+        cut_short(path, 18, jitter(size))
+    assert capsys.readouterr().err.count("differ by as little as rounding: at step 11, loss is 0.69999993") == 1
+    assert [(each.exact, each.step) for each in audits(path)] == [(False, 11)]
+
+
+@pytest.mark.parametrize(
+    ("step", "again"),
+    [
+        pytest.param(11, jitter(1e-4), id="too large"),
+        pytest.param(15, lambda step: {"loss": 0.7 + 1e-8 * (step - 10)}, id="a steady drift"),
+        pytest.param(16, lambda step: jitter(1e-7 if step < 16 else 1e-2)(step), id="a jump behind rounding"),
+        pytest.param(11, lambda step: {"tokens": 10**7 + 1}, id="a count"),
+        pytest.param(11, lambda step: {"lr/own": 0.1 + 1e-9}, id="a learning rate"),
+        pytest.param(12, lambda step: jitter(1e-7 if step < 12 else np.inf)(step), id="not finite"),
+    ],
+)
+def test_lost_state_is_not_taken_for_rounding(path, step, again):
+    cut_short(path, 18, lambda step: {"loss": 0.7, "tokens": 10**7, "lr/own": 0.1})
+    with pytest.warns(pillion.PillionWarning, match=f"not exact: at step {step}, .* state that is not tracked"):
+        cut_short(path, 18, again)
+
+
+def test_nothing_is_rounding_once_kernels_are_repeatable_or_the_config_has_changed(path, monkeypatch):
+    cut_short(path, 18, jitter(0), config={"a": 1})
+    with pytest.warns(pillion.PillionWarning, match="config changed"):
+        cut_short(path, 18, jitter(1e-7), config={"a": 2}, allow_change=["a"])
+    monkeypatch.setattr(repeatable, "_is_on", True)
+    with pytest.warns(pillion.PillionWarning, match="not exact"):
+        cut_short(path, 18, jitter(2e-7), config={"a": 2})
+
+
+def test_on_an_accelerator_only_the_first_step_that_differs_and_the_rates_are_judged():
+    rounding = Rounding(11, "loss", on_cpu=False)
+    assert rounding.explains(11, "loss", 2.5, 2.5001, 2.5) and rounding.explains(12, "accuracy", 0.5, 0.75, 0.5)
+    assert not rounding.explains(11, "loss", 2.5, 2.51, 2.5) and not rounding.explains(19, "lr/adam", 0.1, 0.05, 0.1)

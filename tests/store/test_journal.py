@@ -34,16 +34,18 @@ def test_every_line_is_strict_json_and_reads_back(path):
     assert pillion.open(path).metric("\\udc80").values.tolist() == [1.0]
 
 
-def test_a_value_that_its_device_cannot_deliver_is_nan_in_the_journal_and_the_index(path):
+def test_a_value_that_its_device_cannot_deliver_is_left_out_of_the_journal_and_the_index(path):
     class Lost:
         def __float__(self):
             raise RuntimeError("device-side assert")
 
     with Written(path) as attempt:
         attempt.log(1, lost=Lost(), kept=2.0)
-    assert repr(list(lineage.read(attempt.path))[-1].values) == "{'lost': nan, 'kept': 2.0}"
+    assert repr(list(lineage.read(attempt.path))[-1].values) == "{'kept': 2.0}"
     run = pillion.open(path)
-    assert math.isnan(*run.metric("lost").values) and run.metric("kept").values.tolist() == [2.0]
+    assert run.metric("kept").values.tolist() == [2.0]
+    with pytest.raises(pillion.NotFound):
+        run.metric("lost")
 
 
 def test_threads_append_without_losing_or_mixing_lines(path):

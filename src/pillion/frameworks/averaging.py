@@ -14,7 +14,7 @@ class Recipe(NamedTuple):
 
 
 class MovingAverage(ABC):
-    """Its state has the keys of the model's own. `counts` are the real updates so far, by optimizer."""
+    """Its state has the keys of the model's own. `counts` are the real updates so far, as in `FrameworkHooks`."""
 
     updates: int
     """Real updates of the model that it has seen."""
@@ -27,14 +27,14 @@ class MovingAverage(ABC):
         """Start from the model's present weights."""
 
     @abstractmethod
-    def begin(self, model: Any, counts: Mapping[str, int]) -> None:
+    def begin(self, model: Any, counts: Mapping[str, Any]) -> None:
         """Count updates from here: those of these optimizers or, if there is none, any change of the parameters."""
 
-    def is_behind(self, optimizer: str, counts: Mapping[str, int]) -> bool:
+    def is_behind(self, optimizer: str, counts: Mapping[str, Any]) -> bool:
         return False
 
     @abstractmethod
-    def follow(self, model: Any, counts: Mapping[str, int]) -> None:
+    def follow(self, model: Any, counts: Mapping[str, Any]) -> None:
         """Take in the update since the last call, if there was one."""
 
     @abstractmethod

@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import StateMismatch
+from pillion.frameworks import binning
 from pillion.group import Channel
 from pillion.store import dtypes
 from pillion.store.dtypes import Bytes
+from pillion.store.pending import Pending
 from pillion.store.staging import Pin
 
 Thunk = Callable[[], Any]
@@ -22,6 +24,8 @@ Thunk = Callable[[], Any]
 
 Path = tuple[Any, ...]
 Role = Literal["weights", "moments"]
+
+CPU = "the CPU"
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 """Stands for the live counterpart of a saved value that has none."""
@@ -43,18 +47,6 @@ class Slot(NamedTuple):
     """Where `get` is slow: something quick to read that changes whenever the state does."""
     unpack: Callable[[Any], Any] | None = None
     """Makes the state out of a stamp, where that is possible."""
-
-
-class Pending(ABC):
-    """A number that a device may still be computing."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def ready(self) -> bool: ...
-
-    @abstractmethod
-    def __float__(self) -> float: ...
 
 
 @dataclass(slots=True)
@@ -244,7 +236,7 @@ class Gradient(NamedTuple):
     name: str
     array: Any
     """None where a parameter that should have a gradient has none."""
-    scale: float = 1.0
+    scale: float | Pending = 1.0
     """The loss scale that it still carries."""
 
 
@@ -271,11 +263,23 @@ class FrameworkHooks:
         """A tracked array on the device that this rank trains on, if that is not the host."""
         return None
 
-    def updates(self) -> dict[str, int]:
-        """Real updates by each tracked optimizer. Only the differences between two readings mean something."""
+    def hidden_generators(self) -> dict[str, str]:
+        """The names of those that training draws from and no checkpoint can hold, each with the warning to give."""
         return {}
 
-    def loss_scale(self) -> float | None:
+    def reseeder(self) -> Callable[[], None] | None:
+        """What seeds those from the global generators. Under `deterministic`, it is called at every boundary."""
+        return None
+
+    def updates(self) -> dict[str, Any]:
+        """Real updates by each tracked optimizer. Only the differences between two readings mean something.
+
+        A count that only a device knows is an array there, and a new one after each step of its optimizer. It is
+        None where the updates cannot be seen.
+        """
+        return {}
+
+    def loss_scale(self) -> float | Pending | None:
         """Not None while a loss scaler is tracked, under which overflowing gradients are routine."""
         return None
 
@@ -410,6 +414,14 @@ class Framework(ABC):
         """Each array's norm, which is finite whenever all of it is. All ranks that an array spans call this."""
         return np.array([careful_norm(self.to_numpy(array), order) for array in arrays], np.float64)
 
+    def norms_later(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64] | Pending:
+        """`norms`, without waiting for a device where that is possible."""
+        return self.norms(arrays, order)
+
+    def histogram(self, array: Any, bins: int) -> dict[str, Any] | Pending:
+        """As `binning.histogram` makes it, and likewise without a wait."""
+        return binning.histogram(self.to_numpy(array), bins)
+
     def generator(self, value: Any) -> Slot | None:
         """The state of `value`, if it is one of this framework's random generators."""
         return None
@@ -434,6 +446,10 @@ class Framework(ABC):
     def devices(self) -> dict[str, Any]:
         """For the record of an attempt's environment. Must not initialise a device."""
         return {}
+
+    def device_kind(self, array: Any) -> str:
+        """The model of the device that it is on, such as "NVIDIA H100"."""
+        return CPU
 
     def killed_worker(self, error: BaseException) -> bool:
         """Whether the error only reports a loader worker's death."""

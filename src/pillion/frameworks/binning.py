@@ -39,6 +39,13 @@ def histogram(values: NDArray[Any], bins: int = BINS) -> dict[str, Any]:
     return {"min": low, "max": high, "counts": counts.tolist(), "nan": nan, "inf": inf}
 
 
+def from_figures(figures: NDArray[np.float64]) -> dict[str, Any]:
+    """Of one that a device has binned: the least and the greatest finite value, the counts, then NaN's and inf's."""
+    low, high = figures[:2].tolist() if figures[0] <= figures[1] else (0.0, 0.0)
+    *counts, nan, inf = map(int, figures[2:])
+    return {"min": low, "max": high, "counts": counts, "nan": nan, "inf": inf}
+
+
 def _blocks(flat: NDArray[Any]) -> Iterator[NDArray[np.float64]]:
     """Small enough to stay in the cache, so that a large tensor is never copied whole. Complex values by magnitude."""
     for start in range(0, flat.size, _BLOCK):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pillion.frameworks import registry
-from pillion.frameworks.base import Pending
+from pillion.store.pending import Pending
 
 PASSED, SPIKE, NOT_FINITE = range(3)
 

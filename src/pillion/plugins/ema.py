@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import Field, PositiveInt
 
@@ -90,7 +90,7 @@ class EMA(Plugin):
     def on_update(self, run: RunView, check: Check, optimizer: str) -> None:
         """An optimizer can step several times in one step of the run."""
         self._require_live()
-        if self._average and self._average.is_behind(optimizer, run.updates()):
+        if self._average and self._average.is_behind(optimizer, _counts(run)):
             self._catch_up(run)
 
     def on_step(self, run: RunView) -> None:
@@ -123,7 +123,7 @@ class EMA(Plugin):
 
     def _catch_up(self, run: RunView) -> None:
         if self._average and self._is_following:
-            self._average.follow(run.tracked[self.of], run.updates())
+            self._average.follow(run.tracked[self.of], _counts(run))
 
     def _require_live(self) -> None:
         if self._is_applied:
@@ -141,3 +141,8 @@ class EMA(Plugin):
         if not (found := found - {"numpy"}):
             raise UsageError(f"EMA averages {self.of!r}, which holds no PyTorch or JAX arrays. Name a model with of=.")
         return min(found)
+
+
+def _counts(run: RunView) -> dict[str, Any]:
+    """`run.updates()`, without its wait for the device."""
+    return cast(Any, run).internals.tracked.updates()

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 from pydantic import PositiveInt
 
@@ -13,6 +13,7 @@ from pillion.frameworks import jitted
 from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.idle_gradients import IdleGradients
 from pillion.plugins.view import Check, Numbers, RunView
+from pillion.store import pending
 from pillion.store.info import CheckpointInfo
 
 _ROUTINE_OVERFLOWS = 40
@@ -49,6 +50,8 @@ class FiniteCheck(Plugin):
         self._idle = IdleGradients()
         self._guards: list[jitted.Guard] = []
         self._has_scaler = False
+        self._scales: deque[tuple[int, Any]] = deque()
+        """Steps, each with a loss scale that may still be on a device."""
         self._step = _Step()
         self._unread: deque[_Step] = deque()
 
@@ -89,7 +92,7 @@ class FiniteCheck(Plugin):
             step.decisions = [guard.read(run.tracked) for guard in self._guards]
             for decision in step.decisions:
                 run.log(decision.metrics)
-        if self._has_scaler and not step.checked and run.step % self.patience == 0:
+        if self._has_scaler and not step.checked:
             self._look_at_the_scale(run)
         if step.checked or step.logged is not None or step.decisions:
             step.number, self._step = run.step, _Step()
@@ -164,10 +167,17 @@ class FiniteCheck(Plugin):
             self._reason = f"at step {step.number} {reason}"
 
     def _look_at_the_scale(self, run: RunView) -> None:
-        """Without `run.check`, a scaler skips its overflows unseen, and only its scale tells."""
-        if (scale := run.loss_scale()) is not None and scale <= 0.5**self.patience:
-            since = max(run.step - self.patience + 1, 1)
-            run.diverge(f"the gradients keep overflowing, though the loss scale has fallen to {scale:g}", since=since)
+        """Without `run.check`, a scaler skips its overflows unseen, and only its scale tells.
+
+        It is waited for only at the end, or where a rollback may follow, whose step must not depend on timing.
+        """
+        if run.step % self.patience == 0:
+            self._scales.append((run.step, cast(Any, run).internals.tracked.loss_scale()))
+        while self._scales and (run.recovers or run.ending or pending.is_ready(self._scales[0][1])):
+            step, scale = self._scales.popleft()
+            if scale is not None and (scale := float(scale)) <= 0.5**self.patience:
+                reason = f"the gradients keep overflowing, though the loss scale has fallen to {scale:g}"
+                run.diverge(reason, since=max(step - self.patience + 1, 1))
 
 
 def _nonfinite_gradients(check: Check) -> str:

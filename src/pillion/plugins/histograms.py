@@ -1,6 +1,6 @@
 """How each weight tensor's values are spread."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -42,5 +42,5 @@ class Histograms(Plugin):
             run.warn(f"Histograms(include={self.include!r}) matches no tracked weight. There are: {listing(weights)}.")
         for name in chosen:
             if framework := registry.of_array(weights[name]):
-                data = binning.histogram(framework.to_numpy(framework.assemble(weights[name])), self.bins)
+                data: Any = framework.histogram(framework.assemble(weights[name]), self.bins)  # the journal awaits it
                 run.record(Media(step=run.step, name=f"weight/histogram/{name}", kind="histogram", data=data))

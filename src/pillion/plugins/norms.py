@@ -1,8 +1,10 @@
 """The size of gradients and weights."""
 
+import functools
 import math
+import operator
 from collections import defaultdict
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +15,11 @@ from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.parameters import parameters
 from pillion.plugins.schedule import Every, Schedule
 from pillion.plugins.view import Check, RunView
+from pillion.store.pending import Pending, derive
+
+Number = float | Pending
+Sizes = dict[str, tuple[Number, Number]]
+"""By path: the norm and the largest magnitude."""
 
 
 @plugin("norms")
@@ -68,35 +75,48 @@ class Norms(Plugin):
         self._gradients_due, self._weights_due = state["gradients_due"], state["weights_due"]
 
     def _forget(self) -> None:
-        self._sizes: dict[str, tuple[float, float]] = {}
+        self._sizes: Sizes = {}
         self._spent: set[str] = set()
-        self._total: float | None = None
+        self._total: Number | None = None
 
     def _read(self, check: Check, keep: set[str]) -> None:
-        names = check.gradients().keys()
-        if fresh := [name for name in names if name not in keep]:
-            norms, largest = check.norms(self.norm), check.norms(math.inf)
-            self._sizes.update((name, (norms[name], largest[name])) for name in fresh if name in norms)
+        gradients, update = check.gradients(), cast(Any, check)  # the `_later` methods do not wait, and are not public
+        if fresh := [name for name in gradients if name not in keep]:
+            norms, largest = update.norms_later(self.norm), update.norms_later(math.inf)
+            arrays = (name for name in fresh if registry.of_array(gradients[name]))
+            self._sizes.update((name, _pick(name, norms, largest)) for name in arrays)
         if fresh or not self._sizes:
             # A check that covers everything knows the total best: it may have been given the norm before clipping.
-            self._total = check.norm(self.norm) if len(fresh) == len(self._sizes) else None
+            self._total = update.norm_later(self.norm) if len(fresh) == len(self._sizes) else None
 
-    def _measure(self, arrays: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    def _measure(self, arrays: dict[str, Any]) -> Sizes:
         names = defaultdict(list)
         for name, array in arrays.items():
             if framework := registry.of_array(array):
                 names[framework].append(name)
-        sizes: dict[str, tuple[float, float]] = {}
+        sizes: Sizes = {}
         for framework, own in names.items():
-            norms, largest = (framework.norms([arrays[name] for name in own], each) for each in (self.norm, math.inf))
-            sizes.update(zip(own, zip(norms.tolist(), largest.tolist(), strict=True), strict=True))
+            values = [arrays[name] for name in own]
+            norms, largest = framework.norms_later(values, self.norm), framework.norms_later(values, math.inf)
+            sizes.update((name, _pick(index, norms, largest)) for index, name in enumerate(own))
         return sizes
 
-    def _log(self, run: RunView, kind: str, sizes: dict[str, tuple[float, float]], total: float | None = None) -> None:
+    def _log(self, run: RunView, kind: str, sizes: Sizes, total: Number | None = None) -> None:
         figures = {} if total is None else {f"{kind}/norm": total}
         if sizes:
-            norms, largest = np.array(list(sizes.values())).T
-            figures = {f"{kind}/norm": careful_norm(norms, self.norm), f"{kind}/max": float(largest.max())} | figures
+            norms, largest = zip(*sizes.values(), strict=True)
+            figures = {
+                f"{kind}/norm": derive(functools.partial(_norm_of, self.norm), *norms),
+                f"{kind}/max": derive(functools.partial(_norm_of, math.inf), *largest),
+            } | figures
         for name, (norm, most) in sizes.items() if self.per_tensor else ():
             figures[f"{kind}/norm/{name}"], figures[f"{kind}/max/{name}"] = norm, most
         run.log(figures)
+
+
+def _pick(key: str | int, norms: Any, largest: Any) -> tuple[Number, Number]:
+    return derive(operator.itemgetter(key), norms), derive(operator.itemgetter(key), largest)
+
+
+def _norm_of(order: float, *norms: float) -> float:
+    return careful_norm(np.array(norms), order)

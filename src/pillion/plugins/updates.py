@@ -3,14 +3,16 @@
 import math
 import sys
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 from pillion.events import Metrics
 from pillion.frameworks import registry
-from pillion.frameworks.base import Pending
 from pillion.plugins.view import Numbers, RunView
+from pillion.store import pending
+from pillion.store.pending import Pending, derive
 
 _MOST_WAITING = 256
+_SCALE = "update/loss_scale"
 
 Updated = bool | Pending
 """Whether an optimizer updated in a step. A pending number says so by being zero, as optax's `mini_step` does."""
@@ -18,7 +20,7 @@ Updated = bool | Pending
 
 class UpdateLog:
     def __init__(self, run: RunView) -> None:
-        self._run = run
+        self._run, self._tracked = run, cast(Any, run).internals.tracked  # which, unlike the view, waits for no device
         self.active = False
         """Whether there is an optimizer to follow from step to step."""
         self.logged: Numbers | None = None
@@ -32,8 +34,9 @@ class UpdateLog:
         self._losses: dict[str, tuple[float, int]] = {}
         """For each optimizer, the sum and the count of the losses since its last update."""
         self._rate_known: set[str] = set()
-        self._scale: float | None = None
+        self._scale: float | Pending | None = None
         self._has_scaler = False
+        self._scale_is_watched = any(getattr(each, "metric", None) == _SCALE for each in run.plugins)
 
     def begin(self) -> None:
         run, now = self._run, self._run.updates()
@@ -60,9 +63,8 @@ class UpdateLog:
         if updated:
             self._waiting.append((step, self.logged, updated))
             self.settle(wait=len(self._waiting) > _MOST_WAITING)
-        if self._has_scaler and (scale := self._run.loss_scale()) != self._scale:
-            self._scale = scale
-            self._run.log({"update/loss_scale": scale})
+        if self._has_scaler:
+            self._note_scale(step)
 
     def counts(self) -> dict[str, Any]:
         self._rate_known.clear()
@@ -78,8 +80,8 @@ class UpdateLog:
         while self._waiting:
             step, logged, updated = self._waiting[0]
             if logged is not None and (self._losses or any(each is not True for each in updated.values())):
-                pending = [each for each in updated.values() if isinstance(each, Pending)]
-                if not (wait or (logged.ready("loss") and all(each.ready() for each in pending))):
+                late = [each for each in updated.values() if isinstance(each, Pending)]
+                if not (wait or (logged.ready("loss") and all(each.ready() for each in late))):
                     return
                 self._add(step, logged["loss"], updated)
             self._waiting.popleft()
@@ -87,16 +89,24 @@ class UpdateLog:
     def state_dict(self) -> dict[str, Any]:
         self.settle(wait=True)  # into the journal, before the checkpoint marks its place there
         return {
-            "updates": self._totals(),
+            "updates": {name: int(count) for name, count in self._totals().items()},
             "batches": self.batches,
             "losses": dict(self._losses),
             "rate_known": sorted(self._rate_known),
-            "scale": self._scale,
+            "scale": None if self._scale is None else float(self._scale),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored, self.batches, self._scale = state["updates"], state["batches"], state["scale"]
         self._losses, self._rate_known = state["losses"], set(state["rate_known"])
+
+    def _note_scale(self, step: int) -> None:
+        before, self._scale = self._scale, self._tracked.loss_scale()
+        change = derive(_if_changed, before, self._scale)
+        if isinstance(change, Pending) and not self._scale_is_watched:
+            self._run.record(Metrics(step=step, values=cast(Any, {_SCALE: change})))  # the journal leaves a None out
+        elif (scale := pending.read(change)) is not None:
+            self._run.log({_SCALE: scale})
 
     def _add(self, step: int, loss: float, updated: dict[str, Updated]) -> None:
         for name, each in updated.items():
@@ -107,11 +117,11 @@ class UpdateLog:
             elif math.isfinite(loss):  # otherwise the update was skipped, not put off
                 self._losses[name] = total + loss, count + 1
 
-    def _totals(self) -> dict[str, int]:
+    def _totals(self) -> dict[str, Any]:
         if self._restored is not None:
             return self._restored
-        now = self._run.updates() if self._stepped else {}
-        return {name: now[name] + self._offsets.get(name, 0) for name in self._stepped if name in now}
+        now = self._tracked.updates() if self._stepped else {}
+        return {name: now[name] + self._offsets.get(name, 0) for name in self._stepped if now.get(name) is not None}
 
     def _rates(self, name: str) -> dict[str, Any]:
         optimizer: Any = self._run.tracked.get(name)
@@ -125,3 +135,7 @@ class UpdateLog:
             for index, rate in enumerate(rates)
             if hasattr(rate, "__float__")
         }
+
+
+def _if_changed(before: Any, now: Any) -> float | None:
+    return None if now is None or now == before else float(now)

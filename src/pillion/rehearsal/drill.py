@@ -2,15 +2,20 @@
 
 Every start goes on to the drill's last step and is killed there, which gives a fault the most time to show. The next
 start resumes from an earlier checkpoint, so the second whole run also serves as the first that is killed.
+If the two whole runs come apart in training, all is done again under `pillion.deterministic`.
 """
 
+import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pillion.console import plural
 from pillion.errors import listing
+from pillion.frameworks import repeatable
 from pillion.rehearsal.places import Place, resume_points
-from pillion.rehearsal.sandbox import RehearsalFailed, Verdict, sandboxed
+from pillion.rehearsal.sandbox import RehearsalFailed, Sandbox, Verdict, sandboxed
 from pillion.rehearsal.trace import Difference, Trace, first_difference, irregular
 from pillion.store import commit
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
@@ -19,35 +24,68 @@ from pillion.store.folder import RunFolder
 _MOST_LINES = 8
 
 
+class _WholeRunsDiffer(Exception):
+    def __init__(self, difference: Difference, first: Trace) -> None:
+        self.difference, self.first = difference, first
+
+
 def drill(command: Sequence[str], steps: int | None, say: Callable[[str], None]) -> Verdict:
-    with sandboxed(command) as sandbox:
-        say("start 1: a whole run")
-        first = Trace(sandbox.play(sandbox.plan("drill", "whole", steps=steps)))
-        first.take.require_halted()
-        end, points = first.places[-1], resume_points(first.places, first.learned_at)
-        if not points:
-            raise RehearsalFailed(
-                f"The run ended after {plural(end.step, 'step')}, and a drill needs a step on each side of a "
-                "checkpoint. Let the script's loop take two or more."
-            )
+    numbers = itertools.count(1)
 
-        say(f"start 2: a whole run again, killed after step {end.step}")
-        second = latest = Trace(sandbox.play(sandbox.plan("drill", "killed", halt_at=end, save_at=points[0])))
-        second.take.require_halted()
-        unsteady = irregular(first, second)
-        if difference := first_difference(first, second, first.places[0], unsteady, "in the first run"):
-            return _not_deterministic(difference)
+    def announce(what: str) -> None:
+        say(f"start {next(numbers)}: {what}")
 
-        lost: dict[str, int] = {}
-        for number, (point, following) in enumerate(zip(points, [*points[1:], None], strict=True), 3):
-            say(f"start {number}: from the checkpoint of step {point.step}, killed after step {end.step}")
-            _discard_after(point, Path(latest.take.opening["folder"]))
-            latest = Trace(sandbox.play(sandbox.plan("drill", "killed", halt_at=end, save_at=following)))
-            lost |= _lost_variables(first, second, latest, point)
-            difference = first_difference(first, latest, point, unsteady, "without the kill")
-            if difference or latest.take.status is not None:
-                return _inexact(point, difference, latest, lost)
-        return _exact(first, points, latest, lost)
+    try:
+        with sandboxed(command) as sandbox:
+            return _drill(sandbox, steps, announce, deterministic=False)
+    except _WholeRunsDiffer as found:
+        difference, first = found.difference, found.first
+    if not difference.step or first.take.opening["repeatable"]:
+        return _not_deterministic(difference)
+
+    say(f"the whole runs differ from step {difference.step}, so the next starts ask for repeatable kernels")
+    try:
+        with sandboxed(command) as sandbox:
+            sandbox.variables = repeatable.variables(os.environ)
+            verdict = _drill(sandbox, steps, announce, deterministic=True)
+    except _WholeRunsDiffer as found:
+        return _not_deterministic(found.difference)
+    except RehearsalFailed as error:  # as when an operation has no repeatable kernel
+        failure = ["With repeatable kernels, the drill did not get through:", *str(error).splitlines()]
+        return _not_deterministic(difference, failure)
+    return _under_repeatable_kernels(verdict, difference, first)
+
+
+def _drill(sandbox: Sandbox, steps: int | None, announce: Callable[[str], None], *, deterministic: bool) -> Verdict:
+    def start(what: str, runs: str, **options: Any) -> Trace:
+        announce(what)
+        return Trace(sandbox.play(sandbox.plan("drill", runs, deterministic=deterministic, **options)))
+
+    first = start("a whole run", "whole", steps=steps)
+    first.take.require_halted()
+    end, points = first.places[-1], resume_points(first.places, first.learned_at)
+    if not points:
+        raise RehearsalFailed(
+            f"The run ended after {plural(end.step, 'step')}, and a drill needs a step on each side of a "
+            "checkpoint. Let the script's loop take two or more."
+        )
+
+    killed = f"killed after step {end.step}"
+    second = latest = start(f"a whole run again, {killed}", "killed", halt_at=end, save_at=points[0])
+    second.take.require_halted()
+    unsteady = irregular(first, second)
+    if difference := first_difference(first, second, first.places[0], unsteady, "in the first run"):
+        raise _WholeRunsDiffer(difference, first)
+
+    lost: dict[str, int] = {}
+    for point, following in zip(points, [*points[1:], None], strict=True):
+        _discard_after(point, Path(latest.take.opening["folder"]))
+        latest = start(f"from the checkpoint of step {point.step}, {killed}", "killed", halt_at=end, save_at=following)
+        lost |= _lost_variables(first, second, latest, point)
+        difference = first_difference(first, latest, point, unsteady, "without the kill")
+        if difference or latest.take.status is not None:
+            return _inexact(point, difference, latest, lost)
+    return _exact(first, points, latest, lost)
 
 
 def _discard_after(point: Place, folder: Path) -> None:
@@ -83,20 +121,27 @@ def _lost_variables(first: Trace, second: Trace, resumed: Trace, point: Place) -
     }
 
 
-def _not_deterministic(difference: Difference) -> Verdict:
+def _under_repeatable_kernels(verdict: Verdict, difference: Difference, first: Trace) -> Verdict:
+    """`difference` and `first` are from the script as it stands."""
+    kernels = f"As the script stands, two whole runs differ from step {difference.step}."
+    advice = "To get the same bits in every run, call pillion.deterministic() at the top of the script."
+    if not verdict.passed:
+        return Verdict(False, verdict.headline, [*verdict.details, f"{kernels} All this is with repeatable kernels."])
+    details = [f"{kernels} With repeatable kernels it is {verdict.headline}.", *verdict.details, advice]
+    warned = [each for each in _warnings(first) if each not in details]
+    return Verdict(True, "the resume is exact; your kernels are not repeatable", [*details, *warned])
+
+
+def _not_deterministic(difference: Difference, failure: Sequence[str] = ()) -> Verdict:
     if not difference.step:
-        advice = "They differ before any training. Seed every generator before the model and the data are built."
-    elif difference.rounding:
-        advice = (
-            "The difference is only rounding, which points to a kernel: try torch.use_deterministic_algorithms(True), "
-            "or XLA_FLAGS=--xla_gpu_deterministic_ops=true."
-        )
+        advice = ["They differ before any training. Seed every generator before the model and the data are built."]
     else:
-        advice = (
-            "Seed every generator (Python's, NumPy's, the framework's, and each default_rng()). Then look for the "
-            "order of a set or a directory listing, and for kernels that add in any order."
-        )
-    details = [*_shortened(difference.lines), advice]
+        advice = list(failure) or [
+            "They do with repeatable kernels too. Seed every generator (Python's, NumPy's, the framework's, and each "
+            "default_rng()). Then look for the order of a set or a directory listing, and for custom kernels that add "
+            "in any order."
+        ]
+    details = [*_shortened(difference.lines), *advice]
     if not difference.in_state:
         details.append("If the metric reads a clock, put a word such as `time` or `speed` in its name to leave it out.")
     headline = f"not deterministic: two runs that nothing interrupted first differ at step {difference.step}"

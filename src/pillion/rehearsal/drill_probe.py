@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pillion.clocks import is_measured
+from pillion.frameworks import repeatable
 from pillion.plugins.view import RunView
 from pillion.rehearsal.places import Place
 from pillion.rehearsal.plan import Plan
@@ -26,9 +27,12 @@ class DrillProbe(Probe):
     """The first start finds the drill's end, from `steps` or by itself. The others are told it as `halt_at`."""
 
     def __init__(
-        self, plan: Plan, real: Options, *, steps: int | None = None, halt_at: Any = None, save_at: Any = None
-    ) -> None:
+        self, plan: Plan, real: Options, *, steps: int | None = None, halt_at: Any = None, save_at: Any = None,
+        deterministic: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__(plan, real)
+        self._deterministic = deterministic
+        self._ask_for_kernels()
         self._steps = steps
         self._halt_at = Place(*halt_at) if halt_at else None
         self._save_at = Place(*save_at) if save_at else None
@@ -41,6 +45,7 @@ class DrillProbe(Probe):
         self._looks = Looks(self.inside.tracked)
 
     def tracked_parts(self, run: RunView) -> Mapping[str, Any]:
+        self._ask_for_kernels()  # again, since set-up code may have turned on cuDNN's benchmark
         self._looks.enter_loop()
         return {}
 
@@ -74,6 +79,10 @@ class DrillProbe(Probe):
             policy.pinned.update(
                 each.name for each in checkpoints if each.step == point.step or (each.step < point.step and each.labels)
             )
+
+    def _ask_for_kernels(self) -> None:
+        if self._deterministic:
+            repeatable.deterministic()
 
     def _place(self) -> Place:
         cursor = self.inside.state.cursor

@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Any, ClassVar
 
+from pillion.frameworks import repeatable
 from pillion.plugins.base import Plugin
 from pillion.plugins.view import RunView
 from pillion.rehearsal.plan import Plan
@@ -37,7 +38,8 @@ class Probe(Plugin):
         if not self.watching and Plan.from_environment().job:
             self.watching = True
             os.environ.update(dataclasses.replace(self._plan, job=None).environment())
-            self.tell(folder=str(run.path), real_folder=str(self._real.folder.path), resume=self._real.resume)
+            folders = {"folder": str(run.path), "real_folder": str(self._real.folder.path)}
+            self.tell(**folders, resume=self._real.resume, repeatable=repeatable.is_on())
 
     def tell(self, **facts: Any) -> None:
         with self._plan.report(self.inside.group.rank).open("a") as file:

@@ -52,7 +52,7 @@ class Take:
 
     @property
     def opening(self) -> dict[str, Any]:
-        """`folder`, `real_folder` and `resume` of the run whose loop began, if one did."""
+        """`folder`, `real_folder`, `resume` and `repeatable` of the run whose loop began, if one did."""
         return self.reports[0][0] if self.reports and self.reports[0] else {}
 
     def failure(self) -> str:
@@ -79,6 +79,8 @@ class Take:
 class Sandbox:
     def __init__(self, command: Sequence[str], scratch: Path) -> None:
         self.command, self.scratch = command, scratch
+        self.variables: dict[str, str] = {}
+        """To add to the command's environment."""
         self._numbers = itertools.count(1)
 
     def plan(self, job: Literal["drill", "replay"], runs: str, **options: Any) -> Plan:
@@ -100,7 +102,7 @@ class Sandbox:
 
     def _start(self, plan: Plan, log: Path) -> subprocess.Popen[bytes]:
         # Sinks are left out by the run. This is for a script that calls Weights & Biases itself.
-        environment = {**os.environ, **plan.environment(), "WANDB_MODE": "disabled"}
+        environment = {**os.environ, **self.variables, **plan.environment(), "WANDB_MODE": "disabled"}
         with log.open("wb") as output:
             try:
                 return subprocess.Popen(

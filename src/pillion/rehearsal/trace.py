@@ -33,7 +33,6 @@ class Difference:
     step: int
     lines: list[str] = field(default_factory=list)
     in_state: bool = False
-    rounding: bool = False
 
 
 class Trace:
@@ -86,7 +85,7 @@ def first_difference(
     step = min(each.step for each in differences)
     first = [each for each in differences if each.step == step]
     lines = [line for each in first for line in each.lines]
-    return Difference(step, lines, any(each.in_state for each in first), any(each.rounding for each in first))
+    return Difference(step, lines, any(each.in_state for each in first))
 
 
 def _in_state(
@@ -132,11 +131,8 @@ def _in_metrics(
         old, new = expected.get((step, name), []), actual.get((step, name), [])
         if agree(old, new) or (name in irregular and not (old and new)):
             continue
-        found = found or Difference(step, rounding=True)
+        found = found or Difference(step)
         found.lines.append(f"metric {name} is {spelled(new)}, and {spelled(old)} {contrast}")
-        found.rounding &= len(old) == len(new) and all(
-            abs(a - b) <= 1e-5 * abs(a) for a, b in zip(old, new, strict=True)
-        )
     return found
 
 

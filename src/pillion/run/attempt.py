@@ -17,6 +17,7 @@ from pillion.group import Group, on_main, together
 from pillion.plugins.base import Plugin
 from pillion.run.checkpoints import find
 from pillion.run.checkpoints.audit import Auditor
+from pillion.run.checkpoints.devices import Devices
 from pillion.run.checkpoints.pruning import Pruner
 from pillion.run.checkpoints.resume import Resume
 from pillion.run.checkpoints.run_state import RunState
@@ -91,7 +92,9 @@ class Attempt:
         self.signals = Signals(
             self._on_signal, self.leave_paused, lambda: self.status != "running" or state.is_training
         )
-        self._auditor = Auditor(journal, notices)
+        saved_on = source.latest.own.get("devices") if source.latest else None
+        devices = Devices(tracked, hooks, notices, saved_on, is_main=group.rank == 0)
+        self._auditor = Auditor(journal, notices, devices)
         if group.rank == 0 and source.has_ranks(group.size):
             self._auditor.load(self.folder, number, source.parent, self._writer.code, options.config)
         self._pruner = Pruner(self.folder.checkpoints, hooks.retention, notices.warn_soon)
@@ -110,7 +113,7 @@ class Attempt:
             self.folder, claimed["id"], options.config, resumed, group, state, run_state, tracked, hooks,
             inbox, self.window, journal, notices, saver, resume, self._stalls,
         )  # fmt: skip
-        startup_checks = StartupChecks(self._cursor, tracked, saver, self._writer, notices)
+        startup_checks = StartupChecks(self._cursor, tracked, saver, self._writer, notices, devices)
         self._agreement = Agreement(group, inbox, state) if isinstance(group, KeyValueGroup) else None
         self.loop = Loop(
             state, run_state, tracked, hooks, self.view, inbox, self._agreement, self.window, notices, self._auditor,
@@ -224,7 +227,8 @@ class Attempt:
                 "variable before the loop, or keep it on the namespace that run.track returns."
             )
         reason = masking.mask_text(f"{type(error).__name__}: {error}"[:2000])
-        with contextlib.suppress(PillionError, Warning):  # the first error is the one to pass on
+        # The first error is the one to pass on. A device that has failed raises a RuntimeError at each later call.
+        with contextlib.suppress(PillionError, Warning, RuntimeError):
             self._end("diverged" if isinstance(error, Diverged) else "failed", reason)
 
     def _end(self, status: Status | None, reason: str | None = None, epilogue: dict[str, Any] | None = None) -> None:

@@ -1,6 +1,7 @@
 """The things that a script tracks: its namespace, their encoding, and putting saved state into them."""
 
 import contextlib
+import itertools
 import json
 import keyword
 import math
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 
 from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import generators, registry
-from pillion.frameworks.base import Adapter, FrameworkHooks, Path, dotted
+from pillion.frameworks.base import CPU, Adapter, FrameworkHooks, Path, dotted
 from pillion.state import digests
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_epoch_start
@@ -18,6 +19,7 @@ from pillion.state.encode import Part, encode, encode_epoch_start, object_settin
 from pillion.state.restore import Intact, Restoration, Restorer
 from pillion.store import files
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
+from pillion.store.pending import Pending
 
 _NAME = re.compile(r"[^\W\d_][\w.-]{0,99}")
 
@@ -54,6 +56,12 @@ def _not_tracked(name: str, known: Collection[str]) -> NotTracked:
     )
 
 
+def device_kinds(parts: Mapping[str, Part]) -> list[str]:
+    """The accelerators that the parts are on, or else the CPU. A save waits for this, so it goes by a few arrays."""
+    arrays = (array for part in parts.values() for array in itertools.islice(part.arrays.values(), 4))
+    return sorted({array.framework.device_kind(array.value) for array in arrays} - {CPU}) or [CPU]
+
+
 class Tracked:
     """Owns the tracked things by name, and the frameworks' hooks on them. In a notebook, it outlives an attempt."""
 
@@ -64,6 +72,7 @@ class Tracked:
         "replaced": [str],
         "assigned_in_steps?": [str],
         "names?": [str],
+        "devices?": [str],
         "reducers?": {str: {"order": [int], "has_synced": bool}},
     }
     """Of `notes`."""
@@ -100,8 +109,11 @@ class Tracked:
         ids = self._first_ids.get(path[0])
         return ids is not None and not any(each[:-1] == path for each in ids)
 
-    def loss_scale(self) -> float | None:
+    def loss_scale(self) -> float | Pending | None:
         return next((scale for each in self._hooks.values() if (scale := each.loss_scale()) is not None), None)
+
+    def updates(self) -> dict[str, Any]:
+        return {name: count for each in self._hooks.values() for name, count in each.updates().items()}
 
     def device_array(self) -> Any:
         return next((found for each in self._hooks.values() if (found := each.device_array()) is not None), None)
@@ -189,6 +201,7 @@ class Tracked:
         changed = (path for first, now in ids if first != now for path, each in first.items() if now.get(path) != each)
         return {
             "names": list(parts),
+            "devices": device_kinds(parts),
             "reducers": {name: each for hooks in self._hooks.values() for name, each in hooks.reducers().items()},
             "signatures": self._signatures,
             "settings": self.first_settings,

@@ -1,13 +1,14 @@
 """Writing one attempt's journal: append-only, one event a line, off the training thread."""
 
 import contextlib
+import dataclasses
 import itertools
 import operator
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from typing import Any
 import pydantic_core
 from pydantic_core import core_schema
 
-from pillion.events import Event, Metrics, Notice
-from pillion.store import files, index, limits, lineage, seal
+from pillion.events import Event, Media, Metrics, Notice
+from pillion.store import files, index, limits, lineage, pending, seal
 from pillion.store.follower import Bell, Follower, Stretch
 from pillion.store.index import Batch
 
@@ -46,7 +47,11 @@ class Mark:
 
 
 class Journal:
-    """`append` may be called from any thread. Values on a device are fetched by the writer."""
+    """`append` may be called from any thread.
+
+    A metric's value and a medium's data may be `Pending`. An entry keeps its place in the queue, and holds up those
+    behind it, until the writer may read them. One that comes to None, or whose device has failed, is left out.
+    """
 
     def __init__(self, path: Path, on_error: Callable[[OSError], None]) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -88,14 +93,17 @@ class Journal:
         return follower
 
     def mark(self) -> Mark:
-        mark = Mark()
-        self._queue.append(mark)
+        """For the training thread. It waits for the values before the mark, so that any thread's `sync` reaches it."""
+        if not _are_plain(entries := list(self._queue)):
+            for value in itertools.chain.from_iterable(map(_values_of, entries)):
+                _fetch(value)
+        self._queue.append(mark := Mark())
         return mark
 
-    def flush(self, *, durably: bool = False) -> None:
+    def flush(self, *, durably: bool = False, on_training_thread: bool = True) -> None:
         """Write all that was appended. What the disk refuses is kept for the next try."""
         with self._writing:
-            stretch = self._encode_queue()
+            stretch = self._encode(self._take(on_training_thread))
             if self._unwritten:
                 while self._unwritten:
                     count = os.write(self._descriptor, self._unwritten)
@@ -109,7 +117,8 @@ class Journal:
                 self._write_index()
 
     def sync(self) -> None:
-        self.flush(durably=True)
+        """From any thread."""
+        self.flush(durably=True, on_training_thread=False)
 
     def close(self) -> None:
         self._closing.set()
@@ -117,7 +126,7 @@ class Journal:
         self._thread.join()
         self.mark()
         try:
-            self.sync()
+            self.flush(durably=True)
         finally:
             os.close(self._descriptor)
 
@@ -130,10 +139,18 @@ class Journal:
             time.sleep(_NAP)
         self._backlog = 0
 
-    def _encode_queue(self) -> Stretch:
-        stretch = Stretch(self._block.end)
-        taken: list[Any] = [self._queue.popleft() for _ in range(len(self._queue))]
+    def _take(self, on_training_thread: bool) -> list[Any]:
+        entries: list[Any] = list(self._queue)
+        are_plain = _are_plain(entries)
+        if not (are_plain or on_training_thread):
+            entries = list(itertools.takewhile(_is_safe_to_read, entries))
+        for _ in entries:
+            self._queue.popleft()
         self._backlog = 0
+        return entries if are_plain else [each for each in map(_fetched, entries) if each is not None]
+
+    def _encode(self, taken: list[Any]) -> Stretch:
+        stretch = Stretch(self._block.end)
         for kind, entries in itertools.groupby(taken, type):
             if kind is tuple:
                 self._add_rows(list(entries), stretch)
@@ -200,7 +217,7 @@ class Journal:
             if self._closing.is_set():
                 return
             try:
-                self.flush()
+                self.flush(on_training_thread=False)
                 failing = False
             except OSError as error:
                 if not failing:
@@ -221,8 +238,6 @@ def encode(event: Event) -> bytes:
 
 def _encode_rows(rows: list[_Row]) -> tuple[Batch, list[bytes]]:
     steps, times, values = (list(map(operator.itemgetter(place), rows)) for place in range(3))
-    if set(map(type, itertools.chain.from_iterable(map(dict.values, values)))) != {float}:
-        values = [{name: _fetch(value) for name, value in each.items()} for each in values]
     times = [int(each * 1e4 + 0.5) / 1e4 for each in times]
     texts = zip(steps, pydantic_core.to_json(times)[1:-1].split(b","), map(_values_to_json, values), strict=True)
     lines = list(map(seal.sealed, map(b'{"type":"metrics","step":%d,"time":%b,"values":%b}\n'.__mod__, texts)))
@@ -236,17 +251,52 @@ def _to_json(event: Event, prepare: Callable[[Any], Any] | None = None) -> bytes
     else:
         record.update((name, getattr(event, name)) for name in event.__dataclass_fields__ if name not in record)
     ready = prepare(record) if prepare else record
-    line = seal.sealed(pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=_fetch) + b"\n")
+    line = seal.sealed(pydantic_core.to_json(ready, inf_nan_mode="strings", fallback=float) + b"\n")
     if len(line) > limits.RECORD_BYTES:
         raise limits.Exceeded(f"it takes {len(line):,} bytes, and the limit is {limits.RECORD_BYTES:,}")
     return line
 
 
-def _fetch(value: Any) -> float:
+def _values_of(entry: Any) -> Iterable[Any]:
+    """Those that may be pending."""
+    if type(entry) is tuple:
+        return entry[2].values()
+    return entry.values.values() if isinstance(entry, Metrics) else [entry.data] if isinstance(entry, Media) else ()
+
+
+def _are_plain(entries: list[Any]) -> bool:
+    values = [each[2].values() if type(each) is tuple else _values_of(each) for each in entries]
+    return set(map(type, itertools.chain.from_iterable(values))) <= {float}
+
+
+def _is_safe_to_read(entry: Any) -> bool:
+    return all(map(pending.is_safe_to_read, _values_of(entry)))
+
+
+def _fetched(entry: Any) -> Any:
+    """None if nothing is left of it."""
+    if isinstance(entry, Media):
+        return None if (data := _fetch(entry.data)) is None else dataclasses.replace(entry, data=data)
+    if not _values_of(entry):
+        return entry
+    is_row = type(entry) is tuple
+    if not (values := dict(_numbers(entry[2] if is_row else entry.values))):
+        return None
+    return (*entry[:2], values) if is_row else dataclasses.replace(entry, values=values)
+
+
+def _numbers(values: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        # A failed device raises the first, and None the second. A plugin can record anything at all.
+        with contextlib.suppress(RuntimeError, TypeError, ValueError, OverflowError):
+            yield name, float(value)
+
+
+def _fetch(value: Any) -> Any:
     # A device error surfaces in the training thread too; the journal must outlive it to record the failure.
     with contextlib.suppress(RuntimeError):
-        return float(value)
-    return float("nan")
+        return pending.read(value)
+    return None
 
 
 def _encodable(value: Any) -> Any:

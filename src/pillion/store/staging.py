@@ -39,9 +39,14 @@ class StagingMemory:
         self.may_copy_late = True
 
     def prepare(self, size: int, pin: Pin | None = None) -> None:
-        """Get ready, in the background, for a save of this many bytes."""
-        if size > self._memory.size and self._grow(size):
-            toucher = threading.Thread(target=self._touch, args=(pin,), name="pillion-staging", daemon=True)
+        """Get ready for a save of this many bytes. Pages are touched in the background, and pinned at a later call.
+
+        Pinning is a call to the device, which from the background would break a graph that the script is capturing.
+        """
+        if size <= self._memory.size <= self._touched:
+            self._pin(pin)
+        elif size > self._memory.size and self._grow(size):
+            toucher = threading.Thread(target=self._touch, name="pillion-staging", daemon=True)
             with contextlib.suppress(RuntimeError):  # with no thread to be had, the first save is just slower
                 toucher.start()
                 self._toucher = toucher
@@ -81,14 +86,13 @@ class StagingMemory:
         self._mapping, self._memory, self._touched = mapping, np.frombuffer(mapping, np.uint8), touched
         return True
 
-    def _touch(self, pin: Pin | None) -> None:
+    def _touch(self) -> None:
         while self._touched < self._memory.size:
             if self._stop_touching.is_set():
                 return
             stop = min(self._touched + _TOUCH_AT_ONCE, self._memory.size)
             self._memory[self._touched : stop : mmap.PAGESIZE] = 0
             self._touched = stop
-        self._pin(pin)
 
     def _pin(self, pin: Pin | None) -> None:
         if pin and not self._unpin and self._memory.size:

@@ -10,12 +10,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import Framework, Path, Pending, Shard, careful_norm, spread
+from pillion.frameworks.base import CPU, Framework, Path, Shard, careful_norm, spread
 from pillion.frameworks.jax import arrays, internals
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
 from pillion.store.dtypes import Bytes
+from pillion.store.pending import Pending
 
 
 class Jax(Framework):
@@ -101,6 +102,10 @@ class Jax(Framework):
         devices = jax.local_devices()
         return {"devices": [device.device_kind for device in devices], "platform": devices[0].client.platform_version}
 
+    def device_kind(self, array: Any) -> str:
+        device = next(iter(array.sharding.device_set))
+        return CPU if device.platform == "cpu" else device.device_kind
+
 
 class _PendingScalar(Pending):
     __slots__ = ("_array",)
@@ -111,7 +116,7 @@ class _PendingScalar(Pending):
     def ready(self) -> bool:
         return bool(self._array.is_ready())
 
-    def __float__(self) -> float:
+    def read(self) -> float:
         return float(self._array.item())
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from pillion.frameworks.base import Pending
 from pillion.frameworks.jax import FRAMEWORK
 from pillion.frameworks.jax.trees import key_name
+from pillion.store.pending import Pending
 
 _FIELDS = ("learning_rate", "mini_step", "gradient_step")
 

@@ -2,6 +2,10 @@
 
 import contextlib
 import copy
+import functools
+import itertools
+import operator
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,6 +24,9 @@ Leaves = dict[Any, Any]
 _LOOKS = (16, 32)
 """The weights are compared between these steps of a loop, if no update has come by then."""
 
+_ON_TENSORS = types.SimpleNamespace(maximum=lambda number, tensor: tensor.clamp(min=number))
+"""As much of NumPy as `rules.ema_weight` needs."""
+
 
 def trainers(model: Any, optimizers: Mapping[str, Any]) -> list[str]:
     own = {id(each) for each in _parameters(model)}
@@ -29,36 +36,57 @@ def trainers(model: Any, optimizers: Mapping[str, Any]) -> list[str]:
 
 
 class Average(MovingAverage):
+    """Where only the device knows whether there was an update, it also decides whether the average moves."""
+
+    @property
+    def updates(self) -> int:
+        return int(self._updates)
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._updates: Any = count
+
     def reset(self, model: Any) -> None:
         self._leaves: Leaves = {}
         self._unbounded: set[int] = set()
         """Averages with an infinity in them, such as an attention mask, which `lerp` would turn into NaN."""
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, Any] = {}
         self.updates = 0
         self._match(model)
 
-    def begin(self, model: Any, counts: Mapping[str, int]) -> None:
+    def begin(self, model: Any, counts: Mapping[str, Any]) -> None:
         self._match(model)
         self._counts = dict(counts)
         self._mark, self._idle = None if counts else _mark(model), 0
 
-    def is_behind(self, optimizer: str, counts: Mapping[str, int]) -> bool:
-        return optimizer in self._counts and counts.get(optimizer, 0) > self._counts[optimizer]
+    def is_behind(self, optimizer: str, counts: Mapping[str, Any]) -> bool:
+        now, before = counts.get(optimizer), self._counts.get(optimizer)
+        if now is None or before is None:
+            return False
+        return now is not before if isinstance(now, torch.Tensor) else now > int(before)
 
-    def follow(self, model: Any, counts: Mapping[str, int]) -> None:
+    def follow(self, model: Any, counts: Mapping[str, Any]) -> None:
+        updated: Any
+        if any(counts.get(name, 0) is None for name in self._counts):  # its step has gone into a CUDA graph
+            self._counts, self._mark = {}, None
         if self._counts:
             # Two optimizers that share a model make one update together.
-            updated = any(self.is_behind(name, counts) for name in self._counts)
+            rises = [counts[name] > self._counts[name] for name in self._counts if self.is_behind(name, counts)]
+            updated = functools.reduce(operator.or_, rises) if rises else False
             self._counts = {name: counts.get(name, 0) for name in self._counts}
-            if not (updated or self.updates):
+            if not (rises or isinstance(self._updates, torch.Tensor) or self._updates):
                 self._warn_if_left_behind(model)
         else:
             before, self._mark = self._mark, _mark(model)
             updated = self._mark != before
-        self.updates += updated
-        if updated and self.updates % self.recipe.every == 0:
-            moves = self.updates // self.recipe.every - 1
-            self._move(self._match(model), float(rules.ema_weight(np, self.recipe.decay, self.recipe.warmup, moves)))
+        if isinstance(updated, torch.Tensor) and self._lies_on(updated.device, live := self._match(model)):
+            self._move_if(updated, live)
+        elif updated:
+            self.updates += 1
+            if self.updates % self.recipe.every == 0:
+                moves = self.updates // self.recipe.every - 1
+                weight = float(rules.ema_weight(np, self.recipe.decay, self.recipe.warmup, moves))
+                self._move(self._match(model), weight)
 
     @contextlib.contextmanager
     def applied(self, model: Any) -> Iterator[Any]:
@@ -78,6 +106,12 @@ class Average(MovingAverage):
         self._leaves, self._structure = _flatten(state)
         self._unbounded = {id(each) for each in self._leaves.values() if _has_infinity(each)}
 
+    def _lies_on(self, device: torch.device, live: Leaves) -> bool:
+        leaves = itertools.chain(live.values(), self._leaves.values())
+        return all(
+            isinstance(each, torch.Tensor) and each.device == device and each.layout is torch.strided for each in leaves
+        )
+
     def _warn_if_left_behind(self, model: Any) -> None:
         self._idle += 1
         if self._idle in _LOOKS:
@@ -87,6 +121,26 @@ class Average(MovingAverage):
                     f"The EMA is still at the first weights: the model changes, but step() of {listing(self._counts)} "
                     "has never been called. Track the optimizer that makes the updates, or call its step()."
                 )
+
+    @torch.no_grad()
+    def _move_if(self, updated: torch.Tensor, live: Leaves) -> None:
+        """`_move` to the same bits, with a weight of zero where no move is due."""
+        recipe, self._updates = self.recipe, self._updates + updated.long()
+        due = updated & (self._updates % recipe.every == 0)
+        moves = (self._updates // recipe.every - 1).double()
+        weight = due.double() * rules.ema_weight(_ON_TENSORS, recipe.decay, recipe.warmup, moves)
+        weights = functools.cache(weight.to)
+        for average, value in {id(self._leaves[key]): (self._leaves[key], each) for key, each in live.items()}.values():
+            is_bounded, is_weight = id(average) not in self._unbounded, isinstance(value, torch.nn.Parameter)
+            average, value = distributed.local(average), distributed.local(value).to(average.dtype)
+            if not _is_averaged(value):
+                average.copy_(torch.where(due, value, average))
+            elif is_bounded and is_weight:
+                average.lerp_(value, weights(average.dtype))
+            else:  # a skipped step can leave an infinity in a buffer, and zero times that is NaN
+                moved = average.lerp(value, weights(average.dtype))
+                moved = moved if is_bounded else torch.where(average.isinf(), value, moved)
+                average.copy_(torch.where(due, moved, average))
 
     @torch.no_grad()
     def _move(self, live: Leaves, weight: float) -> None:

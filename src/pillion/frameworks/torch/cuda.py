@@ -1,27 +1,36 @@
-"""What differs on a CUDA device: pinned staging memory, a side stream, and numbers that arrive later."""
+"""What differs on a CUDA device: pinned staging memory, a side stream, graph captures and cuDNN's hidden state."""
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from pillion.frameworks.base import Pending
 from pillion.store.dtypes import Bytes
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 
 
 def pin(device: torch.device, memory: Bytes) -> Callable[[], None]:
-    """Register the memory in place: torch's own pinned allocator rounds sizes up to a power of two."""
-    runtime, address = torch.cuda.cudart(), memory.ctypes.data
-    with torch.cuda.device(device):
-        failed = int(runtime.cudaHostRegister(address, memory.size, _PORTABLE))
+    """Register the memory in place: torch's own pinned allocator rounds sizes up to a power of two.
+
+    CUDA keeps a failure as its thread's last error, which torch would raise at that thread's next kernel. So a thread
+    is spent on the call. The caller waits for it, and so cannot begin to capture a graph meanwhile.
+    """
+    runtime, address, errors = torch.cuda.cudart(), memory.ctypes.data, list[int]()
+
+    def register() -> None:
+        with contextlib.suppress(RuntimeError), torch.cuda.device(device):
+            errors.append(int(runtime.cudaHostRegister(address, memory.size, _PORTABLE)))
 
     def unpin() -> None:
-        if not failed:
+        if errors == [0]:
             runtime.cudaHostUnregister(address)
 
+    with contextlib.suppress(RuntimeError):  # with no thread to be had, saves are just slower
+        (thread := threading.Thread(target=register, name="pillion-pin", daemon=True)).start()
+        thread.join()
     return unpin
 
 
@@ -43,18 +52,21 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class PendingScalar(Pending):
-    __slots__ = ("_copied", "_host")
+def is_capturing() -> bool:
+    """Kernels are then recorded into a CUDA graph, and not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        self._host.copy_(tensor.detach(), non_blocking=True)
-        self._copied = torch.cuda.Event(blocking=True)
-        self._copied.record(torch.cuda.current_stream(tensor.device))
 
-    def ready(self) -> bool:
-        return bool(self._copied.query())
+def has_hidden_dropout(module: torch.nn.Module) -> bool:
+    """Whether it is a recurrent layer whose dropout cuDNN draws, from a state that nothing can read."""
+    if not (isinstance(module, torch.nn.RNNBase) and module.dropout and module.num_layers > 1):
+        return False
+    # cuDNN has a backward pass only in training mode, so a layer that learns will be in it.
+    trains = any(each.is_cuda and (module.training or each.requires_grad) for each in module.parameters())
+    return trains and bool(torch.backends.cudnn.enabled)
 
-    def __float__(self) -> float:
-        self._copied.synchronize()
-        return float(self._host.item())
+
+def reseed_hidden_dropout() -> None:
+    """Once a generator has been set, even to its own state, torch seeds cuDNN's dropout from it at the next use."""
+    for generator in torch.cuda.default_generators:  # none until CUDA is initialised
+        generator.set_state(generator.get_state())

@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -74,7 +74,8 @@ class Exporter:
 
     def _call(self, function: Any, size: int) -> Outputs:
         args, kwargs = self._batch(size)
-        return [tensors.to_numpy(each).copy() for each in _tensors(function(*args, **kwargs))]
+        with _in_full_precision():
+            return [tensors.to_numpy(each).copy() for each in _tensors(function(*args, **kwargs))]
 
     def _batch(self, size: int) -> Any:
         """The example's items, repeated or cut. A copy, since a model may write into its input."""
@@ -96,6 +97,24 @@ class Exporter:
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in internals.pytree().tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """TF32, which cuDNN uses by default, rounds by more than the check allows. The other runtime does not use it."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        owners = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+        name, full = "fp32_precision", cast(Any, "ieee")
+        reduced = [each for each in owners if each.fp32_precision not in (full, "none")]
+    else:  # before torch 2.9
+        name, full = "allow_tf32", False
+        reduced = [each for each in (backends.cuda.matmul, backends.cudnn) if each.allow_tf32]
+    with contextlib.ExitStack() as undo:
+        for each in reduced:
+            undo.callback(setattr, each, name, getattr(each, name))
+            setattr(each, name, full)
+        yield
 
 
 @contextlib.contextmanager

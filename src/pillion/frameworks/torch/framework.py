@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import Framework, FrameworkHooks, Pending, Shard, Slot, spread
-from pillion.frameworks.torch import cuda, distributed, norms, reductions, tensors
+from pillion.frameworks import binning
+from pillion.frameworks.base import CPU, Framework, FrameworkHooks, Shard, Slot, spread
+from pillion.frameworks.torch import cuda, distributed, mailbox, norms, reductions, tensors
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
@@ -17,6 +18,7 @@ from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter,
 from pillion.frameworks.torch.parallel import fsdp, has_joined
 from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
 from pillion.group import Channel
+from pillion.store.pending import Pending, derive
 from pillion.store.staging import Pin
 
 
@@ -94,8 +96,9 @@ class Torch(Framework):
                 )
             array = distributed.local(array)
         if array.is_cuda:
-            return cuda.PendingScalar(array)
-        return float(array.item()) if array.is_cpu else _Deferred(array.detach().clone())
+            return mailbox.send(array.reshape(()))
+        # MPS can abort when a second thread uses it, so the journal's thread must not be left to read the value.
+        return float(array.item()) if array.is_cpu or array.is_mps else _Deferred(array.detach().clone())
 
     def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
         if array.layout is not torch.strided or array.is_nested or array.is_meta or array.is_quantized:
@@ -107,6 +110,16 @@ class Torch(Framework):
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
         return (norms.over_ranks if has_joined() else norms.norms)(arrays, order)
+
+    def norms_later(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64] | Pending:
+        if all(map(reductions.is_usual_on_cuda, arrays)) and not any(map(self.spans_ranks, arrays)):
+            return norms.later(arrays, order)
+        return self.norms(arrays, order)
+
+    def histogram(self, array: Any, bins: int) -> dict[str, Any] | Pending:
+        if reductions.is_usual_on_cuda(array) and array.numel():
+            return derive(binning.from_figures, mailbox.send(reductions.histogram(array, bins)))
+        return super().histogram(array, bins)
 
     def generator(self, value: Any) -> Slot | None:
         return _slot(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
@@ -140,6 +153,11 @@ class Torch(Framework):
             found["gpus"] = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         return found
 
+    def device_kind(self, array: Any) -> str:
+        if array.is_cuda:
+            return torch.cuda.get_device_name(array.device)
+        return CPU if array.is_cpu else array.device.type
+
     def killed_worker(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and "DataLoader worker (pid" in str(error)
 
@@ -155,12 +173,17 @@ class _Deferred(Pending):
     def ready(self) -> bool:
         return isinstance(self._tensor, float)
 
-    def __float__(self) -> float:
+    def read(self) -> float:
         self._tensor = float(self._tensor)
         return self._tensor
 
 
 def _slot(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], Any]) -> Slot:
-    return Slot(
-        lambda: get().numpy().tobytes(), lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    )
+    def read() -> bytes:
+        return get().numpy().tobytes()
+
+    def write(state: bytes) -> None:
+        if state != read():  # setting a CUDA generator, even to its own state, reseeds cuDNN's recurrent dropout
+            put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    return Slot(read, write)

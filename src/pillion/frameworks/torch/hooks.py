@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from pillion.errors import warn
+from pillion.errors import listing, warn
 from pillion.frameworks import selection
 from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dotted
-from pillion.frameworks.torch import internals, loader, modules, nesting
+from pillion.frameworks.torch import cuda, internals, loader, mailbox, modules, nesting
 from pillion.frameworks.torch.attributes import Attributes
 from pillion.frameworks.torch.module_attributes import ModuleAttributes
 from pillion.frameworks.torch.parallel import ddp, fsdp, has_joined
 from pillion.frameworks.torch.stepping import UpdateCounter
+from pillion.store.pending import Pending
 
 
 class TorchHooks(FrameworkHooks):
@@ -84,16 +85,31 @@ class TorchHooks(FrameworkHooks):
         firsts = (each if isinstance(each, torch.Tensor) else next(each.parameters(), None) for each in sources)
         return next((each for each in firsts if each is not None and not each.is_cpu), None)
 
-    def updates(self) -> dict[str, int]:
-        return {name: int(counter.count) for name, counter in self._counters.items() if not counter.is_blind}
+    def hidden_generators(self) -> dict[str, str]:
+        roots = [(name, each) for name, each in self._sources.items() if isinstance(each, torch.nn.Module)]
+        layers = (each for name, root in roots for each in root.named_modules(prefix=name))
+        if not (torch.cuda.is_initialized() and (names := [name for name, x in layers if cuda.has_hidden_dropout(x)])):
+            return {}
+        return {
+            f"cuDNN's dropout in {listing(names, 3)}": (
+                f"cuDNN keeps the dropout state of {listing(names, 3)} to itself, so a resume will not be exact. At "
+                "the top of the script, add: pillion.deterministic()"
+            )
+        }
+
+    def reseeder(self) -> Callable[[], None] | None:
+        return cuda.reseed_hidden_dropout if torch.backends.cuda.is_built() else None
+
+    def updates(self) -> dict[str, Any]:
+        return {name: None if counter.is_blind else counter.count for name, counter in self._counters.items()}
 
     def counter_of(self, optimizer: Any) -> UpdateCounter | None:
         """None unless the optimizer is tracked, by itself or inside a wrapper."""
         counters = self._counters.values()
         return next((each for each in counters if any(member is optimizer for member in each.members)), None)
 
-    def loss_scale(self) -> float | None:
-        return self._scalers[0].get_scale() if self._scalers else None
+    def loss_scale(self) -> float | Pending | None:
+        return _scale_of(self._scalers[0]) if self._scalers else None
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """Every tracked parameter, under each of its names."""
@@ -208,13 +224,13 @@ class TorchHooks(FrameworkHooks):
         counter = self.counter_of(optimizer) if len(self._scalers) == len(self.optimizers) else None
         return self._scalers[list(self.optimizers).index(counter.name) if counter else 0]
 
-    def _scales(self) -> dict[int, float]:
-        scales: dict[int, float] = {}
+    def _scales(self) -> dict[int, float | Pending]:
+        scales: dict[int, float | Pending] = {}
         for optimizer in self.optimizers.values() if self._scalers else ():
             scaler = self._scaler_of(optimizer)
             # The scaler knows whichever it was given: the wrapper, or what that wraps.
             stages = {internals.scaler_stage(scaler, each) for each in nesting.nested(optimizer).values()}
-            scale = scaler.get_scale() if stages <= {None, "READY"} else 1.0
+            scale = _scale_of(scaler) if stages <= {None, "READY"} else 1.0
             scales.update((id(each), scale) for each in nesting.parameters(optimizer))
         return scales
 
@@ -224,6 +240,11 @@ class TorchHooks(FrameworkHooks):
             if internals.scaler_stage(scaler := self._scaler_of(optimizer), optimizer):
                 scaler.update()
         self._skipped.clear()
+
+
+def _scale_of(scaler: torch.amp.GradScaler) -> float | Pending:
+    scale = internals.scale_tensor(scaler)
+    return mailbox.send(scale.reshape(())) if scale is not None and scale.is_cuda else scaler.get_scale()
 
 
 def _inside_loader(frame: types.FrameType | None) -> bool:

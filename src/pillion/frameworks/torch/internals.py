@@ -206,6 +206,11 @@ def scaler_stage(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> str | No
         return record["stage"].name if record and record["found_inf_per_device"] else None
 
 
+def scale_tensor(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """The public `get_scale` waits for the device. With None, as before the scaler's first use, that has to do."""
+    return getattr(scaler, "_scale", None)
+
+
 def forget_scaler_stages(scaler: torch.amp.GradScaler) -> None:
     """`load_state_dict` leaves them. One that stays makes the scaler raise at its next `unscale_` or `step`."""
     getattr(scaler, "_per_optimizer_states", {}).clear()

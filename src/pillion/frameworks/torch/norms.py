@@ -1,4 +1,4 @@
-"""The norms of many tensors in one read of each, with one wait per device."""
+"""The norms of many tensors in one read of each, with at most one wait per device."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from pillion.frameworks.base import careful_norm
-from pillion.frameworks.torch import distributed, internals, tensors
+from pillion.frameworks.torch import distributed, internals, mailbox, tensors
+from pillion.store.pending import Pending, derive
 
 _WORTH_A_DOT, _WORTH_TWO_KERNELS = 1 << 14, 1 << 21
 """Elements of one tensor, and of all. With fewer, fetching a second kernel's code costs more than it saves."""
@@ -43,6 +44,25 @@ def norms(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:
     if math.inf in found:  # the squares of finite values can overflow
         found = [_scaled_norm(dense[index], order) if each == math.inf else each for index, each in enumerate(found)]
     return np.array(found, np.float64)
+
+
+@torch.no_grad()
+def later(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64] | Pending:
+    """On CUDA devices, with no wait. It sums in float64, since the tensors are gone by the time an overflow shows."""
+    batches = defaultdict(list)
+    for index, array in enumerate(arrays):
+        if array.numel():
+            batches[array.device, array.dtype].append(index)
+    count, places = len(arrays), list(batches.values())
+
+    def in_order(*parts: NDArray[np.float64]) -> NDArray[np.float64]:
+        found = np.zeros(count)
+        for indices, part in zip(places, parts, strict=True):
+            found[indices] = part
+        return found
+
+    each = (internals.norm_of_each([arrays[index] for index in indices], order, torch.float64) for indices in places)
+    return derive(in_order, *(mailbox.send(torch.stack(part)) for part in each))
 
 
 def over_ranks(arrays: Sequence[torch.Tensor], order: float) -> NDArray[np.float64]:

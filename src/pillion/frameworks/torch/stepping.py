@@ -7,7 +7,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from pillion.errors import warn
-from pillion.frameworks.torch import gradients, internals, nesting
+from pillion.frameworks.torch import cuda, gradients, internals, nesting
 
 
 class UpdateCounter:
@@ -55,6 +55,9 @@ class UpdateCounter:
         # torch calls the hooks twice where a `step` calls that of its base class, or a wrapper passes them on.
         if (key := id(optimizer)) in self._running:
             return
+        if cuda.is_capturing():  # this step only records, and the graph's replays will call no hook
+            self.is_blind = True
+            return
         if key in self._wrappers:
             if not self._running:
                 self._stepped.clear()
@@ -71,12 +74,17 @@ class UpdateCounter:
         if key not in self._wrappers:
             if not self._stepped:
                 # A fused optimizer under a scaler is called even on overflow, and then leaves the weights alone.
-                # The count then becomes a tensor, so that only a plugin that reads it waits for the device.
-                overflow = getattr(optimizer, "found_inf", None)
-                self.count = self.count + (1 if overflow is None else (overflow == 0).sum())
+                # On a CUDA device the count then becomes a tensor, so that only a plugin that reads it waits.
+                self.count = self.count + _updates_made(getattr(optimizer, "found_inf", None))
             self._stepped.add(key)
         if self._stepped:
             gradients.mark_spent(nesting.parameters(optimizer))
+
+
+def _updates_made(overflow: torch.Tensor | None) -> int | torch.Tensor:
+    if overflow is None:
+        return 1
+    return (overflow == 0).sum() if overflow.is_cuda else int(overflow == 0)
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,19 @@
 import collections
 import itertools
 import math
+import statistics
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pillion import console, errors
 from pillion.clocks import is_measured
 from pillion.events import Audit, End, Metrics, Stats
+from pillion.frameworks import repeatable
+from pillion.history.columns import Columns
+from pillion.run.checkpoints.devices import Devices
+from pillion.run.checkpoints.rounding import Rounding
 from pillion.run.record.metrics import Values
 from pillion.run.record.notices import Notices
 from pillion.run.record.writer import NoJournal
@@ -21,6 +27,8 @@ MAX_EVENTS = 20_000
 
 _BOOKKEEPING = ("lr/", "update/", "progress/")
 """What the default plugins log. That it agrees proves nothing about the weights."""
+_ROUNDING = "the resumed steps differ by as little as rounding"
+"""Begins that verdict's message, by which later attempts know that it has been given."""
 
 
 def same(first: float, second: float) -> bool:
@@ -30,8 +38,12 @@ def same(first: float, second: float) -> bool:
 class Auditor:
     """Holds the metrics that the last attempt logged after its checkpoint, and checks this attempt's against them."""
 
-    def __init__(self, journal: Journal | NoJournal, notices: Notices) -> None:
-        self._journal, self._notices = journal, notices
+    def __init__(self, journal: Journal | NoJournal, notices: Notices, devices: Devices) -> None:
+        self._journal, self._notices, self._devices = journal, notices, devices
+        self._earlier_journals: list[Path] = []
+        self._usual_sizes: dict[str, float] = {}
+        self._rounding: Rounding | None = None
+        self._first_difference = ""
         self._expected: dict[tuple[int, str], deque[float]] = collections.defaultdict(deque)
         self._waiting: deque[tuple[int, Values]] = deque()
         self._compared: set[int] = set()
@@ -46,11 +58,14 @@ class Auditor:
             self._notices.warn_soon(f"{error} This resume is not audited.")
 
     def _load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
-        for earlier in reversed([each for each in folder.attempts() if each < attempt]):
+        attempts, sizes = [each for each in folder.attempts() if each < attempt], collections.defaultdict(list)
+        self._earlier_journals = [folder.journal(each) for each in attempts]
+        for earlier in reversed(attempts):
             for event in itertools.islice(_abandoned(folder, earlier, parent), MAX_EVENTS):
                 for name, value in event.values.items():
                     if not is_measured(name):
                         self._expected[event.step, name].append(value)
+                        sizes[name].append(abs(value) if math.isfinite(value) else 0.0)
                         self._last_step = event.step
             if self._expected and (start := lineage.start_of(folder, earlier)):
                 self._changed = [
@@ -59,6 +74,7 @@ class Auditor:
                     if old != new
                 ]
                 break
+        self._usual_sizes = {name: statistics.median_low(each) for name, each in sizes.items()}
         self.active, self._from_the_start = bool(self._expected), parent is None
 
     def see(self, step: int, values: Values) -> None:
@@ -68,28 +84,55 @@ class Auditor:
 
     def conclude(self) -> None:
         if self.active:
-            self._report(self._compare(wait=True) or self._exact())
+            self._report(self._compare(wait=True) or self._at_the_end())
 
     def _report(self, verdict: Audit | None) -> None:
         if verdict:
             self._journal.append(verdict)
-            (console.say if verdict.exact else errors.warn)(verdict.message)
+            if not verdict.message.startswith(_ROUNDING):
+                (console.say if verdict.exact else errors.warn)(verdict.message)
+            elif not any(map(_has_told_of_rounding, self._earlier_journals)):
+                console.say(verdict.message)
 
     def _compare(self, *, wait: bool) -> Audit | None:
         while self._waiting and (wait or all(map(self._waiting[0][1].ready, self._waiting[0][1]))):
             step, values = self._waiting.popleft()
             if step > self._last_step:
-                return self._exact()
+                return self._at_the_end()
             for name in values:
                 if expected := self._expected.get((step, name)):
-                    if not same(before := expected.popleft(), values[name]):
-                        return self._differs(step, name, before, values[name])
+                    before, now = expected.popleft(), values[name]
+                    if not (same(before, now) or self._may_be_rounding(step, name, before, now)):
+                        return self._differs(step, _difference(step, name, before, now))
                     if not name.startswith(_BOOKKEEPING):
                         self._compared.add(step)
         return None
 
-    def _exact(self) -> Audit | None:
+    def _may_be_rounding(self, step: int, name: str, before: float, now: float) -> bool:
+        if self._has_other_cause():
+            return False
+        if self._rounding is None:
+            self._rounding = Rounding(step, name, on_cpu=self._devices.is_cpu)
+            self._first_difference = _difference(step, name, before, now)
+        return self._rounding.explains(step, name, before, now, self._usual_sizes[name])
+
+    def _has_other_cause(self) -> bool:
+        """However small a difference is. Repeatable kernels leave no room for rounding at all."""
+        is_lost = self._notices.data_differs or any(self._notices.not_brought_back.values())
+        return bool(is_lost or self._changed or repeatable.is_on() or self._devices.change)
+
+    def _at_the_end(self) -> Audit | None:
         self.active = False
+        if self._rounding and self._has_other_cause():  # it has come to light since
+            return self._differs(self._rounding.first_step, self._first_difference)
+        if self._rounding:
+            message = (
+                f"{_ROUNDING}: {self._first_difference}. Kernels that are not repeatable do that, and would hide a "
+                "loss of state that small. `pillion drill -- <your command>` looks for one, and "
+                "pillion.deterministic() makes the kernels repeatable."
+            )
+            first = self._rounding.first_step
+            return Audit(step=first, exact=False, steps=sum(each < first for each in self._compared), message=message)
         if not self._compared:
             return None
         steps, notices = len(self._compared), self._notices
@@ -105,14 +148,14 @@ class Auditor:
             message=f"{console.plural(steps, 'step')} reproduced exactly",
         )
 
-    def _differs(self, step: int, name: str, before: float, now: float) -> Audit:
+    def _differs(self, step: int, difference: str) -> Audit:
         self.active = False
         if self._changed:
             cause = f"the {' and the '.join(self._changed)} changed since the interruption"
         elif self._notices.data_differs:
             cause = "the data did not come back to its position"
-        elif abs(now - before) <= 1e-5 * abs(before) and not any(self._notices.not_brought_back.values()):
-            cause = "a non-deterministic kernel or other hardware, since the difference is only rounding"
+        elif self._devices.change:
+            cause = f"the move {self._devices.change}"
         elif self._notices.not_brought_back:
             cause = f"state that is not tracked ({errors.listing(self._notices.not_brought_back)})"
         elif self._from_the_start:
@@ -120,11 +163,26 @@ class Auditor:
         else:
             cause = "state that is not tracked, and that is in none of the variables that pillion looks at"
         message = (
-            f"The resume is not exact: at step {step}, {name} is {now!r} and was {before!r} before the interruption "
-            f"(a difference of {abs(now - before):.3g}). Likely cause: {cause}. "
+            f"The resume is not exact: {difference}. Likely cause: {cause}. "
             "`pillion drill -- <your command>` narrows it down."
         )
-        return Audit(step=step, exact=False, steps=len(self._compared - {step}), message=message)
+        first = self._rounding.first_step if self._rounding else step
+        return Audit(step=step, exact=False, steps=sum(each < first for each in self._compared), message=message)
+
+
+def _difference(step: int, name: str, before: float, now: float) -> str:
+    return (
+        f"at step {step}, {name} is {now!r} and was {before!r} before the interruption "
+        f"(a difference of {abs(now - before):.3g})"
+    )
+
+
+def _has_told_of_rounding(journal: Path) -> bool:
+    try:
+        columns = Columns(journal)
+        return any(each.message.startswith(_ROUNDING) for each in columns.events(Audit, columns.places(Audit)[0]))
+    except errors.PillionError:
+        return False
 
 
 def _abandoned(folder: RunFolder, attempt: int, parent: dict[str, Any] | None) -> Iterator[Metrics]:

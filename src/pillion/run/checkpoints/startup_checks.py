@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from pillion.run.checkpoints import grace
+from pillion.run.checkpoints.devices import Devices
 from pillion.run.checkpoints.saver import Saver
 from pillion.run.cursor import Cursor
 from pillion.run.record.notices import Notices
@@ -20,7 +21,10 @@ _REVIEWS = (1, 16, 256)
 class StartupChecks:
     """Gets the first save ready, and warns if it would outlast the grace time, or if nothing that is tracked trains."""
 
-    def __init__(self, cursor: Cursor, tracked: Tracked, saver: Saver, writer: Writer, notices: Notices) -> None:
+    def __init__(
+        self, cursor: Cursor, tracked: Tracked, saver: Saver, writer: Writer, notices: Notices, devices: Devices
+    ) -> None:
+        self._devices = devices
         self._cursor, self._tracked, self._saver, self._writer, self._notices = cursor, tracked, saver, writer, notices
         self._first_step = self._marked_at = 0
         self._marks: dict[str, int] = {}
@@ -31,6 +35,7 @@ class StartupChecks:
     def begin(self) -> None:
         """The state is whole, and the loop is about to take its first step."""
         parts = self._tracked.encode()
+        self._devices.begin_loop(parts)
         self._saver.health.note_initial(parts)
         self._first_step = self._marked_at = self._cursor.step
         self._marks, self.review_at = _marks(parts, sampled=True), self._first_step + _REVIEWS[0]
@@ -45,6 +50,7 @@ class StartupChecks:
         self.review_at = next((self._first_step + steps for steps in _REVIEWS if steps > done), math.inf)
         size = self._saver.prepare(parts)
         if done == _REVIEWS[0]:
+            self._devices.after_first_step(parts)
             if not self._saver.group.rank and (message := grace.shortfall(self._saver.pruner.root, size)):
                 self._notices.warn_once(message)
             # Training nearly always shows in a few elements. Only where it does not are the arrays read whole.

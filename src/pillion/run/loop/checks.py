@@ -1,9 +1,10 @@
 """`run.check`, and the loss and gradients that it shows to the plugins."""
 
+import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,10 +18,12 @@ from pillion.group import Group
 from pillion.plugins.view import RunView
 from pillion.run.hooks import Hooks
 from pillion.run.ranks import collectives
-from pillion.run.record.metrics import to_number
+from pillion.run.record.metrics import Number, to_number
 from pillion.run.stage import CATCHING_UP, LoopState
 from pillion.state.encode import encode
 from pillion.state.tracked import Tracked
+from pillion.store import pending
+from pillion.store.pending import Pending
 
 
 @dataclass
@@ -34,10 +37,13 @@ class Checks:
     group: Group
     wake: Callable[[], None]
     skipped_at: int = -1
+    orders: set[float] = field(default_factory=lambda: {2})
+    """Of the norms that the plugins waited for in the last check, and so are likely to in the next."""
 
     def check(self, loss: Any, of: Any, grad_norm: Any) -> bool:
         update = self._pending(loss, of, grad_norm)
         reasons = [reason for hook in self.hooks.on_check if (reason := hook(self.view, update))]
+        self.orders = update.orders_read
         votes = self.group.exchange([bool(reasons)], self.tracked.device_array()) if self.group.size > 1 else ()
         if any(failed for (failed,) in votes):
             reasons = reasons or ["a plugin on another rank refused it"]
@@ -58,19 +64,24 @@ class Checks:
     def _pending(self, loss: Any, of: Any, grad_norm: Any) -> "PendingUpdate":
         if self.group.size > 1:
             return SharedUpdate(self.group, self.tracked, loss, of, grad_norm)
-        return PendingUpdate(self.tracked, loss, of, grad_norm)
+        return PendingUpdate(self.tracked, loss, of, grad_norm, self.orders)
 
 
 class PendingUpdate:
-    """The loss and the gradients that an update is about to use. Each figure is computed when it is first asked for."""
+    """The loss and the gradients that an update is about to use. Each figure is computed when it is first asked for.
 
-    def __init__(self, tracked: Tracked, loss: Any, of: Any, grad_norm: Any) -> None:
+    Before it first waits for a device, it sets off all that is likely to be asked for, so that one wait serves.
+    """
+
+    def __init__(self, tracked: Tracked, loss: Any, of: Any, grad_norm: Any, orders: Collection[float] = ()) -> None:
         self._tracked, self._loss, self._of, self._grad_norm = tracked, loss, of, grad_norm
-        self._norms: dict[float, dict[str, float]] = {}
+        self._likely_orders = orders
+        self._norms: dict[float, dict[str, float] | Pending] = {}
+        self.orders_read: set[float] = set()
 
     @cached_property
     def loss(self) -> float | None:
-        return None if self._loss is None else float(to_number(self._loss, "The loss given to run.check"))
+        return None if self._given_loss is None else float(self._read(self._given_loss))
 
     @property
     def subject(self) -> str:
@@ -84,23 +95,48 @@ class PendingUpdate:
         return {gradient.name: gradient.array for gradient in self._gradients if gradient.array is not None}
 
     def norm(self, order: float = 2) -> float | None:
-        if self._grad_norm is not None:
-            return float(to_number(self._grad_norm, "The grad_norm given to run.check"))
-        norms = self.norms(order)
-        if order == 2:
-            total = math.hypot(*norms.values())
-            return None if not norms else math.nan if any(map(math.isnan, norms.values())) else total
-        return careful_norm(np.array(list(norms.values())), order) if norms else None
+        if self._given_norm is not None:
+            return float(self._read(self._given_norm))
+        return _total(order, self.norms(order))
 
     def norms(self, order: float = 2) -> dict[str, float]:
+        self.orders_read.add(order)
+        self._norms[order] = found = self._read(self.norms_later(order))
+        return found
+
+    def norm_later(self, order: float) -> Number | None:
+        """`norm` for `Norms`, which only logs it and so need not wait."""
+        if self._given_norm is not None:
+            return self._given_norm
+        return pending.derive(functools.partial(_total, order), self.norms_later(order))
+
+    def norms_later(self, order: float) -> dict[str, float] | Pending:
         if order not in self._norms:
             found = dict.fromkeys((each.name for each in self._gradients if registry.of_array(each.array)), math.nan)
             for framework in registry.active():
                 if own := [each for each in self._gradients if registry.of_array(each.array) is framework]:
-                    norms = zip(own, framework.norms([each.array for each in own], order).tolist(), strict=True)
-                    found.update((each.name, norm / each.scale) for each, norm in norms if each.scale)
+                    norms = framework.norms_later([each.array for each in own], order)
+                    scales = list(dict.fromkeys(each.scale for each in own))
+                    places = [(each.name, scales.index(each.scale)) for each in own]
+                    found = pending.derive(functools.partial(_unscaled, places), found, norms, *scales)
             self._norms[order] = found
         return self._norms[order]
+
+    def _read(self, value: Any) -> Any:
+        if not isinstance(value, Pending):
+            return value
+        for order in self._likely_orders:
+            self.norms_later(order)
+        _ = self._given_loss, self._given_norm
+        return value.read()
+
+    @cached_property
+    def _given_loss(self) -> Number | None:
+        return None if self._loss is None else to_number(self._loss, "The loss given to run.check")
+
+    @cached_property
+    def _given_norm(self) -> Number | None:
+        return None if self._grad_norm is None else to_number(self._grad_norm, "The grad_norm given to run.check")
 
     @cached_property
     def _gradients(self) -> list[Gradient]:
@@ -130,14 +166,14 @@ class SharedUpdate(PendingUpdate):
     @cached_property
     def loss(self) -> float | None:
         given = self._loss is not None
-        own = float(to_number(self._loss, "The loss given to run.check")) if given else 0.0
+        own = 0.0 if self._given_loss is None else float(self._given_loss)
         terms = [(value, weight) for value, weight in self._exchange([own, float(given)])]
         return collectives.average(terms) if any(weight for _, weight in terms) else None
 
     def norm(self, order: float = 2) -> float | None:
         """Over all stages of a pipeline. A stage's ranks differ while they accumulate, and the largest counts."""
         if order not in self._totals:
-            own = super().norm(order)
+            own = pending.read(super().norm_later(order))
             stages: dict[float, list[float]] = {}
             for norm, stage in self._exchange([-1.0 if own is None else own, self._stage(own)]):
                 if not norm < 0:
@@ -145,6 +181,9 @@ class SharedUpdate(PendingUpdate):
             largest = np.array([np.max(each) for each in stages.values()])
             self._totals[order] = careful_norm(largest, order) if stages else None
         return self._totals[order]
+
+    def norm_later(self, order: float) -> Number | None:
+        return self.norm(order)
 
     def _stage(self, norm: float | None) -> int:
         """Equal on ranks that hold the same gradients. Sharded ones are in sync, so another norm is another stage's."""
@@ -157,3 +196,19 @@ class SharedUpdate(PendingUpdate):
 
     def _exchange(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         return self._group.exchange(numbers, self._tracked.device_array())
+
+
+def _unscaled(
+    places: Sequence[tuple[str, int]], others: dict[str, float], norms: Any, *scales: Any
+) -> dict[str, float]:
+    """`places` has each norm's name, and which of the scales it carries."""
+    each = zip(places, norms.tolist(), strict=True)
+    return others | {name: norm / float(scales[index]) for (name, index), norm in each if scales[index]}
+
+
+def _total(order: float, norms: dict[str, float]) -> float | None:
+    if not norms:
+        return None
+    if order == 2:
+        return math.nan if any(map(math.isnan, norms.values())) else math.hypot(*norms.values())
+    return careful_norm(np.array(list(norms.values())), order)

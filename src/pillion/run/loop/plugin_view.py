@@ -133,7 +133,9 @@ class PluginView:
 
     def weights(self) -> dict[str, Any]:
         tracked = self._tracked
-        own = [name for name in tracked.things if name not in tracked.of_plugins]
+        # A scaler has no weights, and to ask for its state is to wait for the device.
+        scalers = {path for path, (adapter, _) in tracked.objects.items() if adapter.kind == "torch.scaler"}
+        own = [name for name in tracked.things if name not in tracked.of_plugins and (name,) not in scalers]
         return {name: array.value for name, array in health.watched(tracked.encode(own)) if array.role != "moments"}
 
     def settings(self) -> dict[str, Any]:
@@ -223,11 +225,11 @@ class PluginView:
         return self._saver.health.turned(self._tracked.encode())
 
     def loss_scale(self) -> float | None:
-        return self._tracked.loss_scale()
+        return None if (scale := self._tracked.loss_scale()) is None else float(scale)
 
     def updates(self, *, of: str | None = None) -> dict[str, int]:
         tracked = self._tracked
-        counts = {name: count for each in tracked.framework_hooks() for name, count in each.updates().items()}
+        counts = {name: int(count) for name, count in tracked.updates().items() if count is not None}
         if of is None or not counts:
             return counts
         trainers = registry.extension("torch", "averaging").trainers

@@ -11,11 +11,11 @@ from typing import Any
 from pillion.errors import StorageError, UsageError, warn
 from pillion.events import Media, Scores
 from pillion.frameworks import registry
-from pillion.frameworks.base import Pending
 from pillion.run.record.media import Loggable, Text
 from pillion.run.record.writer import NoJournal
 from pillion.store import limits
 from pillion.store.journal import Journal
+from pillion.store.pending import Pending
 
 Number = float | Pending
 
@@ -38,7 +38,7 @@ class Mean:
 
 
 def to_number(value: Any, name: str) -> Number:
-    """Never waits for a device, and keeps no graph alive."""
+    """Waits for no device but MPS, and keeps no graph alive."""
     framework = registry.of_array(value)
     if framework and (numbers := framework.numbers_at_hand([value])) and type(numbers[0]) is float:
         return numbers[0]
@@ -47,6 +47,8 @@ def to_number(value: Any, name: str) -> Number:
             f"{name} has the shape {tuple(value.shape)}, and a metric is one number. Pass its mean, or wrap it in "
             "pillion.Histogram or pillion.Image."
         )
+    if not framework and isinstance(value, Pending):
+        return value
     if not (framework or hasattr(value, "__float__")):
         raise UsageError(
             f"{name} is a {type(value).__name__}. Pass a number, a one-element array, a string, a dict of these, or "
@@ -79,7 +81,10 @@ class _Several(Pending):
     def ready(self) -> bool:
         return all(isinstance(each, float) or each.ready() for term in self.terms for each in term)
 
-    def __float__(self) -> float:
+    def is_safe_to_read(self) -> bool:
+        return all(isinstance(each, float) or each.is_safe_to_read() for term in self.terms for each in term)
+
+    def read(self) -> float:
         terms = [(float(value), float(weight)) for value, weight in self.terms]
         if len(terms) == 1 and terms[0][1]:
             return terms[0][0]
