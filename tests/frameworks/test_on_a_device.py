@@ -102,6 +102,15 @@ def test_no_value_is_overwritten_however_far_the_loop_is_ahead(device):
     assert [set(each.read()) for each in sent] == [{number} for number in range(20)]
 
 
+def test_one_failed_read_lets_the_journal_go_past_all_that_was_on_its_way(device):
+    first, second = mailbox.send(torch.ones(())), mailbox.send(torch.ones(()))
+    device.fail()
+    assert not second.is_safe_to_read()
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        first.read()
+    assert second.is_safe_to_read() and not second.ready()
+
+
 def test_a_plugin_that_watches_the_loss_scale_still_sees_it(device, path):
     assert train(path, [pillion.StopIf(metric="update/loss_scale", below=20000)], scaled=True).step == 2
 

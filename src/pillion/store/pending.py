@@ -1,11 +1,11 @@
 """Values that a device is still computing. They travel through the loop and into the journal without a wait."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 
-class Pending(ABC):
+class Pending:  # no ABC, whose `isinstance` is slow
     """A number, an array or a structure of them that may not have reached the host yet."""
 
     __slots__ = ()
@@ -52,7 +52,10 @@ def derive(compute: Callable[..., Any], *sources: Any) -> Any:
     >>> derive(max, 1.0, 2.0)
     2.0
     """
-    return Derived(compute, sources) if any(isinstance(each, Pending) for each in sources) else compute(*sources)
+    for each in sources:
+        if isinstance(each, Pending):
+            return Derived(compute, sources)
+    return compute(*sources)
 
 
 def read(value: Any) -> Any:

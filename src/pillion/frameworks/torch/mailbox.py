@@ -30,12 +30,16 @@ def send(tensor: torch.Tensor) -> Pending:
 
 
 class _Parcel(Pending):
-    __slots__ = ("_error", "_shape", "_slot", "_stream", "_values")
+    """Its slot holds the flag, and then the values."""
 
-    def __init__(self, slot: NDArray[np.float64], shape: tuple[int, ...], stream: torch.cuda.Stream) -> None:
-        self._slot, self._shape, self._stream = slot, shape, stream
+    __slots__ = ("_mailbox", "_shape", "_slot", "_stream", "_values", "error")
+
+    def __init__(
+        self, mailbox: "_Mailbox", slot: NDArray[np.float64], shape: tuple[int, ...], stream: torch.cuda.Stream
+    ) -> None:
+        self._mailbox, self._slot, self._shape, self._stream = mailbox, slot, shape, stream
         self._values: NDArray[np.float64] | None = None
-        self._error: str | None = None
+        self.error: str | None = None
 
     def ready(self) -> bool:
         if self._values is None and self._slot[0]:
@@ -43,18 +47,18 @@ class _Parcel(Pending):
         return self._values is not None
 
     def is_safe_to_read(self) -> bool:
-        return self.ready() or self._error is not None
+        return self.ready() or self.error is not None
 
     def read(self) -> Any:
         while not self.ready():
-            if self._error is not None:
-                raise RuntimeError(self._error)
+            if self.error is not None:
+                raise RuntimeError(self.error)
             try:
                 # Unlike `synchronize`, this need not wait for the work that has been queued since.
                 if self._stream.query():
                     self._collect()
             except RuntimeError as error:
-                self._error = str(error)
+                self._mailbox.give_up(str(error))
                 if not self.ready():
                     raise
             time.sleep(0)
@@ -88,9 +92,14 @@ class _Mailbox:
             self._memory[first] = 0
             self._pinned[first + 1 : first + size].copy_(values, non_blocking=True)
             self._pinned[first : first + 1].copy_(_flag(stream), non_blocking=True)
-            parcel = _Parcel(self._memory[first : first + size], tuple(tensor.shape), stream)
+            parcel = _Parcel(self, self._memory[first : first + size], tuple(tensor.shape), stream)
             self._on_the_way.append((start, parcel))
         return parcel
+
+    def give_up(self, error: str) -> None:
+        """The device has failed. No thread need wait for what is still on its way."""
+        for _, parcel in list(self._on_the_way):
+            parcel.error = error
 
     def _reserve(self, size: int) -> int:
         left_in_lap = -self._used % _CAPACITY

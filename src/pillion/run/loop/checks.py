@@ -95,7 +95,7 @@ class PendingUpdate:
         return {gradient.name: gradient.array for gradient in self._gradients if gradient.array is not None}
 
     def norm(self, order: float = 2) -> float | None:
-        if self._given_norm is not None:
+        if self._grad_norm is not None:
             return float(self._read(self._given_norm))
         return _total(order, self.norms(order))
 
@@ -112,13 +112,12 @@ class PendingUpdate:
 
     def norms_later(self, order: float) -> dict[str, float] | Pending:
         if order not in self._norms:
-            found = dict.fromkeys((each.name for each in self._gradients if registry.of_array(each.array)), math.nan)
-            for framework in registry.active():
-                if own := [each for each in self._gradients if registry.of_array(each.array) is framework]:
-                    norms = framework.norms_later([each.array for each in own], order)
-                    scales = list(dict.fromkeys(each.scale for each in own))
-                    places = [(each.name, scales.index(each.scale)) for each in own]
-                    found = pending.derive(functools.partial(_unscaled, places), found, norms, *scales)
+            given = [(each, owner) for each in self._gradients if (owner := registry.of_array(each.array))]
+            found = {each.name: math.nan for each, _ in given}
+            for framework in filter({owner for _, owner in given}.__contains__, registry.active()):
+                names, arrays, scales = zip(*[each for each, owner in given if owner is framework], strict=True)
+                norms = framework.norms_later(arrays, order)
+                found = pending.derive(functools.partial(_unscaled, names, scales), found, norms, *set(scales))
             self._norms[order] = found
         return self._norms[order]
 
@@ -199,11 +198,11 @@ class SharedUpdate(PendingUpdate):
 
 
 def _unscaled(
-    places: Sequence[tuple[str, int]], others: dict[str, float], norms: Any, *scales: Any
+    names: Sequence[str], scales: Sequence[Number], others: dict[str, float], norms: Any, *_: Any
 ) -> dict[str, float]:
-    """`places` has each norm's name, and which of the scales it carries."""
-    each = zip(places, norms.tolist(), strict=True)
-    return others | {name: norm / float(scales[index]) for (name, index), norm in each if scales[index]}
+    """The scales come once more at the end, so that `derive` waits for them."""
+    each = zip(names, norms.tolist(), map(float, scales), strict=True)
+    return others | {name: norm / scale for name, norm, scale in each if scale}
 
 
 def _total(order: float, norms: dict[str, float]) -> float | None:
