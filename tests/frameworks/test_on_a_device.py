@@ -147,8 +147,8 @@ def test_a_checkpoints_place_in_the_journal_is_behind_values_that_were_on_their_
             s = run.track(count=np.zeros(1))  # so that the save itself has no reason to wait
             for step in run.steps(steps):
                 s.count += 1
-                run.log(loss=torch.tensor(step))
-    assert pillion.open(path).metric("loss").values.tolist() == [0, 1, 2, 3, 4]
+                run.log(reward=torch.tensor(step))  # which no plugin reads
+    assert pillion.open(path).metric("reward").values.tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_step_that_is_being_captured_is_left_alone_and_the_average_follows_its_replays(device, path):

@@ -134,7 +134,7 @@ class TorchHooks(FrameworkHooks):
     def gradients(self, of: Any) -> list[Gradient] | None:
         if (parameters := self._parameters_of(of)) is None:
             return None
-        names, scales = self._names or self.names(), self._scales()
+        names, scales = self._names or self.names(), self._scales() if self._scalers else {}
         fallback = (self.loss_scale() or 1.0) if of is not None and not scales else 1.0
         return [
             Gradient(names.get(key) or f"parameter {index}", fsdp.gradient_of(each), scales.get(key, fallback))
@@ -226,7 +226,7 @@ class TorchHooks(FrameworkHooks):
 
     def _scales(self) -> dict[int, float | Pending]:
         scales: dict[int, float | Pending] = {}
-        for optimizer in self.optimizers.values() if self._scalers else ():
+        for optimizer in self.optimizers.values():
             scaler = self._scaler_of(optimizer)
             # The scaler knows whichever it was given: the wrapper, or what that wraps.
             stages = {internals.scaler_stage(scaler, each) for each in nesting.nested(optimizer).values()}

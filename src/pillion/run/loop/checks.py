@@ -79,9 +79,9 @@ class PendingUpdate:
         self._norms: dict[float, dict[str, float] | Pending] = {}
         self.orders_read: set[float] = set()
 
-    @cached_property
+    @property
     def loss(self) -> float | None:
-        return None if self._given_loss is None else float(self._read(self._given_loss))
+        return None if (loss := self._given_loss) is None else float(self._read(loss))
 
     @property
     def subject(self) -> str:
@@ -164,7 +164,7 @@ class SharedUpdate(PendingUpdate):
 
     @cached_property
     def loss(self) -> float | None:
-        given = self._loss is not None
+        given = self._given_loss is not None
         own = 0.0 if self._given_loss is None else float(self._given_loss)
         terms = [(value, weight) for value, weight in self._exchange([own, float(given)])]
         return collectives.average(terms) if any(weight for _, weight in terms) else None
