@@ -142,12 +142,16 @@ def test_values_reach_the_journal_and_checkpoints_with_no_cuda_call_from_another
 
 
 def test_a_checkpoints_place_in_the_journal_is_behind_values_that_were_on_their_way(device, path):
-    for steps in (3, 5):
-        with pillion.Run(path) as run:
-            s = run.track(count=np.zeros(1))  # so that the save itself has no reason to wait
-            for step in run.steps(steps):
+    for fails_at in (3, None):
+        plugins = [pillion.Checkpoint(every=3)]
+        with contextlib.suppress(ZeroDivisionError), pillion.Run(path, plugins=plugins, defaults=False) as run:
+            s = run.track(count=np.zeros(1))  # on the host, so that nothing else has a reason to wait
+            for step in run.steps(5):
+                if step == fails_at:
+                    inside.wait_for_saves(run)
+                    raise ZeroDivisionError
                 s.count += 1
-                run.log(reward=torch.tensor(step))  # which no plugin reads
+                run.log(reward=torch.tensor(step))
     assert pillion.open(path).metric("reward").values.tolist() == [0, 1, 2, 3, 4]
 
 

@@ -1,5 +1,6 @@
 """`run.check`, and the loss and gradients that it shows to the plugins."""
 
+import collections
 import functools
 import math
 import zlib
@@ -112,10 +113,12 @@ class PendingUpdate:
 
     def norms_later(self, order: float) -> dict[str, float] | Pending:
         if order not in self._norms:
-            given = [(each, owner) for each in self._gradients if (owner := registry.of_array(each.array))]
-            found = {each.name: math.nan for each, _ in given}
-            for framework in filter({owner for _, owner in given}.__contains__, registry.active()):
-                names, arrays, scales = zip(*[each for each, owner in given if owner is framework], strict=True)
+            by_framework = collections.defaultdict(list)
+            for each in self._gradients:
+                by_framework[registry.of_array(each.array)].append(each)
+            found: dict[str, float] | Pending = {}
+            for framework in filter(None, by_framework):
+                names, arrays, scales = zip(*by_framework[framework], strict=True)
                 norms = framework.norms_later(arrays, order)
                 found = pending.derive(functools.partial(_unscaled, names, scales), found, norms, *set(scales))
             self._norms[order] = found
@@ -164,7 +167,7 @@ class SharedUpdate(PendingUpdate):
 
     @cached_property
     def loss(self) -> float | None:
-        given = self._given_loss is not None
+        given = self._loss is not None
         own = 0.0 if self._given_loss is None else float(self._given_loss)
         terms = [(value, weight) for value, weight in self._exchange([own, float(given)])]
         return collectives.average(terms) if any(weight for _, weight in terms) else None
@@ -202,7 +205,7 @@ def _unscaled(
 ) -> dict[str, float]:
     """The scales come once more at the end, so that `derive` waits for them."""
     each = zip(names, norms.tolist(), map(float, scales), strict=True)
-    return others | {name: norm / scale for name, norm, scale in each if scale}
+    return others | {name: norm / scale if scale else math.nan for name, norm, scale in each}
 
 
 def _total(order: float, norms: dict[str, float]) -> float | None:
