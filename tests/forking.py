@@ -102,7 +102,7 @@ def _set_environment(variables):
 
 
 def _interpret(command):
-    sys.orig_argv, arguments = command, command[2:] if command[1] == "-u" else command[1:]
+    sys.orig_argv, arguments = command, command[2:] if command[1] in ("-u", "-P") else command[1:]
     try:
         if arguments[0] == "-m":
             sys.argv = arguments[1:]

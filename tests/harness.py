@@ -14,6 +14,7 @@ import random
 import signal
 import sys
 import tempfile
+import time
 import types
 import warnings
 from pathlib import Path
@@ -53,7 +54,9 @@ class Child:
             with contextlib.suppress(EOFError):
                 while self._reader.poll(timeout):
                     messages.append(self._reader.recv())
-            self.process.join(30)
+            deadline = time.monotonic() + 30  # `join` would also wait for orphaned loader workers, for 5 s
+            while self.process.exitcode is None and time.monotonic() < deadline:
+                self.process.join(0.005)
             hung = self.process.exitcode is None
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)

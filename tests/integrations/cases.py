@@ -258,6 +258,29 @@ def warns_of_what_it_cannot_bring_back(folder):
     assert "will not bring back Late.probe" in late and "run.track(noise=noise)" in forgotten
 
 
+def warns_of_a_transform_that_was_replaced_only_once(folder):
+    class Data(toys.Noisy):
+        def __init__(self):
+            super().__init__()
+            self.transform = torch.nn.Identity()
+
+        def __getitem__(self, index):
+            return tuple(map(self.transform, super().__getitem__(index)))
+
+    def script(run, here, epochs):
+        def replace(trainer, module):
+            if trainer.current_epoch in epochs:
+                trainer.train_dataloader.dataset.transform = torch.nn.Tanh()
+
+        callbacks = [lightning.pytorch.callbacks.LambdaCallback(on_train_epoch_start=replace)]
+        return lightning_script(run, here, train=lambda: DataLoader(Data(), 4), callbacks=lambda: callbacks)
+
+    trials.assert_exact(partial(script, epochs=[0, 1]), folder, stride=5)
+    harness.attempt(once := partial(script, epochs=[0]), folder / "once", "batch 1.1")
+    (warning,) = harness.attempt(once, folder / "once").warnings
+    assert "had replaced the Identity in loaders.0.dataset.transform" in warning
+
+
 def refuses_what_cannot_be_exact(folder):
     def nowhere(place):
         pass

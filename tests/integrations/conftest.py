@@ -10,7 +10,8 @@ from tests.forking import Server
 @pytest.fixture(scope="session")
 def server():
     """A process that has imported the trainers, which takes longer than most tests."""
-    server = Server("tests.integrations.cases", "tests.integrations.examples", "sklearn.datasets")
+    late = ("sklearn.datasets", "pytorch_lightning", "tensorboard.summary.writer.event_file_writer")
+    server = Server("tests.integrations.cases", "tests.integrations.examples", *late)
     yield server
     server.close()
 

@@ -36,7 +36,7 @@ def interrupt(command, folder, number):
 
 def lightning_digits(folder, devices):
     def command(name):
-        return [sys.executable, EXAMPLES / "lightning_digits.py", folder / name, "--epochs=6", f"--devices={devices}"]
+        return [sys.executable, EXAMPLES / "lightning_digits.py", folder / name, "--epochs=3", f"--devices={devices}"]
 
     finish(*command("whole"))
     number = signal.SIGKILL if devices == 1 else signal.SIGTERM

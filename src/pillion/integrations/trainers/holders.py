@@ -110,15 +110,18 @@ def with_helpers(holders: Found) -> Found:
     return found
 
 
-def settings_of(data: Any) -> Found:
-    """The numbers and flags in a loader's dataset, transforms and collator, which a callback may set between epochs."""
-    reached = reached_from(data).items()
-    # A pass looks after the fields of samplers and streams.
-    owners = ((path, each) for path, each in reached if hasattr(each, "__dict__") and not fields.is_producer(each))
+def of_samples(loaders: Any) -> dict[str, Any]:
+    """By path, what makes the loaders' samples: their datasets, transforms and collators."""
+    return {path: each for path, each in reached_from(loaders).items() if "dataset" in path or "collate_fn" in path}
+
+
+def settings_of(loaders: Any) -> Found:
+    """The numbers and flags in those, which a callback may set. A pass looks after the fields of a stream."""
     return {
         path: (each, {name: value for name, value in vars(each).items() if is_constant(value) and name[0] != "_"})
-        for path, each in owners
-        if ("dataset" in path or "collate_fn" in path) and package_of(each) not in ("builtins", "functools")
+        for path, each in of_samples(loaders).items()
+        if hasattr(each, "__dict__") and package_of(each) not in ("builtins", "functools")
+        if not fields.is_producer(each)
     }
 
 

@@ -24,8 +24,8 @@ class Piece(ABC):
     def start(self) -> None:
         """Training begins, and all that a resume restores is in place."""
 
-    def hand_back(self) -> None:
-        """The trainer's own code is about to run again, after a load."""
+    def hand_back(self, *, after_head: bool) -> None:
+        """The trainer's own code goes on: with an epoch's head, or after it with the first fetch."""
 
     def close(self) -> None:
         """The attempt ends."""
@@ -53,7 +53,7 @@ class Values(Piece):
     def state(self, context: Context) -> Any:
         return self._loaded or self._read()
 
-    def hand_back(self) -> None:
+    def hand_back(self, *, after_head: bool) -> None:
         self._loaded = None
 
     def plan(self, saved: Any, planner: Planner, name: str) -> Thunk:
@@ -77,9 +77,9 @@ class TrainerPart:
     def __init__(self, trainer: Any, pieces: dict[str, Piece]) -> None:
         self.trainer, self.pieces = trainer, pieces
 
-    def hand_back(self) -> None:
+    def hand_back(self, *, after_head: bool) -> None:
         for each in self.pieces.values():
-            each.hand_back()
+            each.hand_back(after_head=after_head)
 
     def holds(self) -> list[Any]:
         return [held for each in self.pieces.values() for held in each.holds()]

@@ -54,7 +54,7 @@ class Fit:
             self._loop.close_epoch()
         self._fetches, self._is_spent = None, False
         self.is_over = self.is_over or self._loop.begin_step() is END
-        self._hand_back()
+        self._hand_back(after_head=False)
         return not self.is_over
 
     def fetch(self, fetch: Callable[[], Any], updates: int | None) -> Any:
@@ -67,7 +67,7 @@ class Fit:
         if self._fetches is None:
             self._fetches = Fetches(fetch, updates)
             loop.begin_loop(_PASS, Batches(self._fetches, None))
-            self._hand_back()
+            self._hand_back(after_head=True)
         self._fetches.fetch = fetch
         if self._is_spent or (batch := loop.begin_step()) is END:
             self._is_spent = True
@@ -94,10 +94,10 @@ class Fit:
         if self._loop.state.budget:
             self._loop.end_training(keep_pass=is_cut_short)
 
-    def _hand_back(self) -> None:
+    def _hand_back(self, *, after_head: bool) -> None:
         for each in self.tracked.things.values():
             if type(each) is TrainerPart:
-                each.hand_back()
+                each.hand_back(after_head=after_head)
 
 
 def _stands_for(known: Any, new: Any) -> bool:

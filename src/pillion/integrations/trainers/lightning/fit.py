@@ -29,6 +29,11 @@ def fit(driver: Driver, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if driver.resumed and call.arguments.get("ckpt_path") is not None:
         console.say("the run has a resume point, so ckpt_path is not loaded")
         call.arguments["ckpt_path"] = None
+    if (
+        getattr(getattr(trainer.strategy, "cluster_environment", None), "auto_requeue", False)
+        and trainer.is_global_zero
+    ):
+        console.say("a signal pauses the run, and Lightning does not requeue the job: see SLURM in pillion's manual")
     with Patches() as patches:
         internals.Loops(library, driver, trainer, lambda: _things(library, driver, trainer)).attach(patches)
         patches.wrap(trainer.strategy, "setup", _set_up_unless_resuming)
