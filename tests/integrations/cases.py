@@ -63,7 +63,8 @@ SCRIPTS = {
     "accelerate, no workers": prepared.accelerated,
     "accelerate": partial(prepared.accelerated, data=partial(toys.noisy_loader, **WORKERS)),
     "accelerate, a seedable sampler": partial(
-        prepared.accelerated, data=partial(toys.noisy_loader, **PERSISTENT), use_seedable_sampler=True
+        prepared.accelerated, data=partial(toys.noisy_loader, **PERSISTENT), use_seedable_sampler=True,
+        evaluating=PERSISTENT,
     ),
     "accelerate, a stream": partial(prepared.accelerated, data=lambda: DataLoader(kinds.Buffered(), 2)),
     "fabric": partial(prepared.woven, data=partial(toys.noisy_loader, **WORKERS)),
@@ -213,18 +214,23 @@ def guards_its_updates(folder, name):
 
 
 def leaves_lightning_its_logger_and_checkpoints(folder):
-    def script(run, here):
-        logger = lightning.pytorch.loggers.CSVLogger(folder, version=0)
-        return lightning_script(run, here, logger=logger, log_every_n_steps=1, enable_checkpointing=True)
+    """Each start gets a new folder from the logger. The best model is of the first epoch, and so of the first start."""
 
-    logged = trials.assert_exact(script, folder, stride=9)
-    harness.reference(script)
+    def script(run, here):
+        keeping = lightning.pytorch.callbacks.ModelCheckpoint(monitor="step", mode="min")
+        own = [keeping, lightning.pytorch.callbacks.LearningRateMonitor()]
+        options = {"logger": lightning.pytorch.loggers.CSVLogger(folder), "enable_checkpointing": True}
+        lightning_script(run, here, callbacks=lambda: own, log_every_n_steps=1, **options)
+        return torch.load(keeping.best_model_path, weights_only=False)["state_dict"]
+
+    expected = harness.reference(script)
+    assert harness.attempt(script, folder / "run", "batch 1.1").warnings == []
+    resumed = harness.attempt(script, folder / "run")
+    assert (resumed.value, resumed.warnings) == (expected.state, [])
     with (folder / "lightning_logs/version_0/metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     for name in ("loss", "mean_loss", "error", "val_loss"):
-        assert logged[name] == [(int(row["step"]) + 1, row[name]) for row in rows if row[name]]
-    saved = torch.load(next(folder.rglob("*.ckpt")), weights_only=False)["state_dict"]
-    assert harness.frozen(saved) == harness.frozen(pillion.open(folder / "killed").load("model"))
+        assert trials.curves(folder / "run")[name] == [(int(row["step"]) + 1, row[name]) for row in rows if row[name]]
 
 
 def journals_what_the_trainer_logs_and_saves_only_the_adapter(folder):
@@ -258,27 +264,54 @@ def warns_of_what_it_cannot_bring_back(folder):
     assert "will not bring back Late.probe" in late and "run.track(noise=noise)" in forgotten
 
 
-def warns_of_a_transform_that_was_replaced_only_once(folder):
+def warns_of_an_edit_of_the_data_that_has_not_come_back(folder):
     class Data(toys.Noisy):
         def __init__(self):
             super().__init__()
-            self.transform = torch.nn.Identity()
+            self.transform, self.cache = torch.nn.Identity(), {}
 
         def __getitem__(self, index):
+            self.cache[index] = True
             return tuple(map(self.transform, super().__getitem__(index)))
 
     def script(run, here, epochs):
-        def replace(trainer, module):
+        def edit(trainer, module):
             if trainer.current_epoch in epochs:
-                trainer.train_dataloader.dataset.transform = torch.nn.Tanh()
+                vars(trainer.train_dataloader.dataset).update(transform=torch.nn.Tanh(), x=torch.rand(8, 4))
 
-        callbacks = [lightning.pytorch.callbacks.LambdaCallback(on_train_epoch_start=replace)]
+        callbacks = [lightning.pytorch.callbacks.LambdaCallback(on_train_epoch_start=edit)]
         return lightning_script(run, here, train=lambda: DataLoader(Data(), 4), callbacks=lambda: callbacks)
 
     trials.assert_exact(partial(script, epochs=[0, 1]), folder, stride=5)
     harness.attempt(once := partial(script, epochs=[0]), folder / "once", "batch 1.1")
     (warning,) = harness.attempt(once, folder / "once").warnings
-    assert "had replaced the Identity in loaders.0.dataset.transform" in warning
+    assert "had changed loaders.0.dataset.x, loaders.0.dataset.transform, which" in warning
+
+
+def warns_of_a_new_optimizer_and_of_a_collators_late_generator(folder):
+    def switching(run, here):
+        def switch(trainer, module):
+            trainer.optimizers = [torch.optim.SGD(module.parameters())] if trainer.current_epoch else trainer.optimizers
+
+        callbacks = [lightning.pytorch.callbacks.LambdaCallback(on_train_epoch_start=switch)]
+        return lightning_script(run, here, callbacks=lambda: callbacks)
+
+    for place in ("batch 1.2", None):
+        (warning,) = harness.attempt(switching, folder / "switch", place).warnings
+        assert "a new optimizer" in warning
+
+    class Collator:
+        generator = None
+
+        def __call__(self, rows):
+            self.generator = self.generator or torch.Generator().manual_seed(0)
+            return transformers.default_data_collator(
+                [rows[each] for each in torch.randperm(2, generator=self.generator)]
+            )
+
+    script = partial(trainer_script, kind=partial(transformers.Trainer, data_collator=Collator()))
+    harness.attempt(script, folder / "collator", "step 3")
+    assert "the collator makes a generator" in "".join(harness.attempt(script, folder / "collator").warnings)
 
 
 def refuses_what_cannot_be_exact(folder):
@@ -312,6 +345,7 @@ def refuses_what_cannot_be_exact(folder):
         "ddp_spawn": partial(lightning_with, devices=2, strategy="ddp_spawn"),
         "Build the trainer before pillion.Run": partial(lightning_with, devices=2, strategy="ddp"),
         "LearningRateFinder": lambda run: lightning_with(run, lightning.pytorch.callbacks.LearningRateFinder()),
+        "ModelPruning": lambda run: lightning_with(run, lightning.pytorch.callbacks.ModelPruning("l1_unstructured")),
         "dataloader_iter": partial(lightning_with, module=ByIterator),
         "Leave out ckpt_path": own_checkpoint,
         "a Run of its own": lambda run: (lightning_with(run), lightning_with(run)),

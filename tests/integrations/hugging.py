@@ -104,6 +104,7 @@ class Distilling(transformers.Trainer):
         outputs = model(**inputs)
         if model.training:
             self.batches += 1
+            self.args.max_grad_norm *= 0.9
             self.teacher.lm_head.weight.data.lerp_(model.lm_head.weight.data, 0.3)
         loss = outputs.loss + (outputs.logits - self.teacher(**inputs).logits).square().mean() * self.batches
         return (loss, outputs) if return_outputs else loss

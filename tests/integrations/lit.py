@@ -117,7 +117,11 @@ class Curriculum(lightning.LightningDataModule):
     def train_dataloader(self):
         self.builds += 1
         subset = torch.utils.data.Subset(self.data, torch.randperm(16)[: 4 + 2 * self.builds].tolist())
-        return DataLoader(subset, 2, shuffle=True, generator=self.generator)
+        return DataLoader(subset, 2, shuffle=True, generator=self.generator, collate_fn=self.collate)
+
+    def collate(self, samples):
+        """Through `self`, the loader can reach the trainer."""
+        return torch.utils.data.default_collate(samples)
 
     def val_dataloader(self):
         return DataLoader(torch.utils.data.Subset(self.data, torch.randperm(16)[:2].tolist()), 2)
@@ -136,6 +140,7 @@ class Forgetful(lightning.Callback):
     """It keeps state in each way that needs no method of Lightning's, and all of it reaches the weights."""
 
     def setup(self, trainer, module, stage):
+        module.hparams.heat = 1.0
         self.steps, self.meter, self.shadow, self.noise = 0, Meter(), nn.Linear(8, 1), torch.Generator().manual_seed(2)
 
     def on_train_epoch_start(self, trainer, module):
@@ -148,7 +153,10 @@ class Forgetful(lightning.Callback):
         last = module.net[-1].weight
         self.shadow.weight.lerp_(last, 0.5)
         last.lerp_(self.shadow.weight, 1 / (self.steps + self.meter.total))
-        last.add_(torch.randn(1, generator=self.noise) / 100)
+        last.add_(torch.randn(1, generator=self.noise) / 100 * module.hparams.heat)
+
+    def on_train_epoch_end(self, trainer, module):
+        module.hparams.heat *= 0.5
 
 
 class Hooked(lightning.Callback):

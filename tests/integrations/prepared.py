@@ -8,12 +8,13 @@ from lightning.fabric import Fabric
 from tests import toys
 
 
-def accelerated(run, here, *, data=toys.noisy_loader, window=3, epochs=2, **loading):
+def accelerated(run, here, *, data=toys.noisy_loader, window=3, epochs=2, evaluating=(), **loading):
     config = DataLoaderConfiguration(**loading)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=window, dataloader_config=config)
     model, optimizer = toys.learner()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, data())
+    held_out = accelerator.prepare(toys.noisy_loader(2, shuffle=False, **dict(evaluating)))
     run.track(model=model, optimizer=optimizer, scheduler=scheduler, accelerator=accelerator)
     for _ in run.epochs(epochs):
         for batch in run.batches(loader):
@@ -24,6 +25,7 @@ def accelerated(run, here, *, data=toys.noisy_loader, window=3, epochs=2, **load
                 optimizer.zero_grad()
             run.log(loss=loss)
             here(run.step)
+        run.score(held_out=sum(batch[0].sum() for batch in held_out))
     return model, torch.rand(1)
 
 

@@ -95,7 +95,8 @@ def test_each_trainer(check, case, name):
         "journals_what_the_trainer_logs_and_saves_only_the_adapter",
         "prepared_optimizers_have_their_rates_and_counts",
         "warns_of_what_it_cannot_bring_back",
-        "warns_of_a_transform_that_was_replaced_only_once",
+        "warns_of_an_edit_of_the_data_that_has_not_come_back",
+        "warns_of_a_new_optimizer_and_of_a_collators_late_generator",
         "refuses_what_cannot_be_exact",
     ],
 )

@@ -160,7 +160,8 @@ class Pass:
             generators.write(self._slots, unmoved | position["current"])
         self._arrived = generators.read(self._fields())
         other_workers = self._outline.change_of_workers(before) if before.workers_matter else None
-        late = survey.LATE_GENERATOR if self._continuity.first_doubt() == survey.LATE_GENERATOR else None
+        doubt = self._continuity.first_doubt()
+        late = doubt if doubt in (survey.LATE_GENERATOR, survey.LATE_IN_COLLATOR) else None
         if problem and self._feed.left is not None and self._outline.has_samples_of(before):
             return problem
         return self._outline.change_from(before) or other_workers or problem or late
@@ -253,8 +254,9 @@ class Pass:
         self._report_losses()
         if not self._resumed and not self._feed.keeps_state:
             self._notices.say_once("this data cannot seek, so a resume will replay the current pass up to its position")
-        if self.method == "seek" and not self._outline.workers and self._survey.has_new_generator():
-            self._continuity.doubt(survey.LATE_GENERATOR)
+        seeks = self.method in ("seek", "prepared") and not self._feed.replays
+        if seeks and not self._outline.workers and (reason := self._survey.late_generator()):
+            self._continuity.doubt(reason)
 
     def _rewind(self) -> None:
         generators.write(self._slots, self._opening)

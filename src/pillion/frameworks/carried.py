@@ -162,6 +162,13 @@ def carried_by(objects: Mapping[str, Any]) -> dict[str, Carried]:
     return found
 
 
+def written_by(objects: Mapping[str, Any]) -> set[tuple[int, str]]:
+    """All that the data's own code writes, caches too: by the owner's id and the variable's name."""
+    owners = {path: each for path, each in objects.items() if _is_owner(each)}
+    uses = _with_owners(list(_producing_uses(owners)), owners)
+    return {(id(owner), use.variable.name) for _, owner, use in uses if use.how not in ("reads", "lends")}
+
+
 def _with_owners(
     uses: list[tuple[str, types.FunctionType, Use]], owners: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any, Use]]:

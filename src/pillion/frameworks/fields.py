@@ -153,10 +153,23 @@ def is_loader(value: Any) -> bool:
 
 def is_prepared(value: Any) -> bool:
     """Whether it is Accelerate's or Fabric's wrapper around a loader, and keeps no place in the pass of its own."""
-    name, stored = type(value).__name__, getattr(value, "__dict__", {})
-    if package_of(value) == "accelerate" and name in ("DataLoaderShard", "DataLoaderDispatcher"):
-        return stored.get("skip_batches") == 0 and stored.get("use_stateful_dataloader") is False
+    name = type(value).__name__
+    if name in ("DataLoaderShard", "DataLoaderDispatcher") and package_of(value) == "accelerate":
+        return vars(value).get("skip_batches") == 0 and vars(value).get("use_stateful_dataloader") is False
     return name == "_FabricDataLoader" and package_of(value).startswith("lightning")
+
+
+def loader_in(value: Any) -> Any:
+    """What a prepared loader wraps. Any other value is returned as it is."""
+    stored = vars(value) if is_prepared(value) else {}
+    return stored.get("base_dataloader", stored.get("_dataloader", value))
+
+
+def epoch_counter_of(value: Any) -> str | None:
+    """The attribute in which a prepared loader counts its passes, if anything inside it is told that count."""
+    if is_prepared(value) and any(hasattr(type(each), "set_epoch") for each in reached_from(loader_in(value)).values()):
+        return "iteration" if "iteration" in vars(value) else "_num_iter_calls"
+    return None
 
 
 def keepers(objects: Mapping[str, Any]) -> dict[str, Slot]:

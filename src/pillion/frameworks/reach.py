@@ -37,11 +37,21 @@ def reached_from(root: Any, until: Callable[[Any], bool] | None = None) -> dict[
                 continue
             if len(seen) < _OBJECTS and not registry.of_array(value) and package_of(value) not in _OPAQUE_PACKAGES:
                 for name, child in _children(value):
-                    if not issubclass(type(child), _IGNORED) and id(child) not in seen and name not in _MACHINERY:
+                    if not _is_ignored(child) and id(child) not in seen and name not in _MACHINERY:
                         seen.add(id(child))
                         deeper.append((f"{path}.{name}", child))
         found.update(level := deeper)
     return found
+
+
+def is_trainer(kind: type) -> bool:
+    homes = ("lightning.", "pytorch_lightning.", "transformers.")
+    return any(each.__name__ == "Trainer" and str(each.__module__).startswith(homes) for each in kind.__mro__)
+
+
+def _is_ignored(value: Any) -> bool:
+    """A method of a data module leads to its trainer, whose loops and progress bars are no part of the data."""
+    return issubclass(type(value), _IGNORED) or is_trainer(type(value))
 
 
 def package_of(value: Any) -> str:

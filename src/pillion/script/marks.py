@@ -24,6 +24,8 @@ def kind_of(value: Any) -> Kind | None:
     """Of a thing that is made to hold state. None for any other value."""
     if type(value) in objects.SCALARS or objects.is_a(value, objects.CODE) or registry.of_array(value):
         return None
+    if fields.is_prepared(value):
+        return "stateful" if fields.epoch_counter_of(value) else None
     return _kind_of_class(objects.class_of(value))
 
 

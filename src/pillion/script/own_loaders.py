@@ -28,8 +28,8 @@ class OwnLoaders:
         script, internals = Script(), registry.extension("torch", "internals")
         holdings = Holdings(self._tracked.things.values(), script)
         for variable in variables.of_script(script, holdings):
-            loader = variable.value
-            if _is_persistent(loader) and not holdings.has(loader) and not internals.is_being_read(loader):
+            loader = fields.loader_in(variable.value)
+            if _is_persistent(loader) and not holdings.has(variable.value) and not internals.is_being_read(loader):
                 driver = self._tracked.hooks_of("torch").loader(loader)
                 if driver and driver not in self._drivers.values():
                     self._drivers[variable.label] = driver

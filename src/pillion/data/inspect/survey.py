@@ -38,6 +38,10 @@ LOST = (
     "less in it, such as indices, or load without workers and track it with pillion.attrs."
 )
 LATE_GENERATOR = "the dataset makes a generator while it loads, which a resume cannot restore. Make it in __init__."
+LATE_IN_COLLATOR = (
+    "the collator makes a generator at its first call, which a resume cannot restore. Make it in __init__, leave out "
+    "the collator's `seed`, or load with workers."
+)
 
 
 class Tracked(Protocol):
@@ -127,9 +131,11 @@ class Survey:
         lost = {path: each for path, each in self.carried.items() if in_this_pass and each.is_lost()}
         return labels | {each.label for path, each in lost.items() if self.fields[path].slot.get() is None}
 
-    def has_new_generator(self) -> bool:
-        now = generators.owned_by(self._data)
-        return any(path.startswith(".dataset.") and path not in self.generators for path in now)
+    def late_generator(self) -> str | None:
+        """What to say, if loading has made one."""
+        new = generators.owned_by(self._data).keys() - self.generators.keys()
+        makers = {".dataset.": LATE_GENERATOR, ".collate_fn.": LATE_IN_COLLATOR}
+        return next((reason for maker, reason in makers.items() if any(maker in path for path in new)), None)
 
     def _drive(self, path: str, loader: Any) -> Loader | None:
         persistent = loader.num_workers and loader.persistent_workers

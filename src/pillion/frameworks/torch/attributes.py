@@ -159,6 +159,15 @@ class Attributes:
         return restore
 
 
+def is_plain(value: Any) -> bool:
+    """Whether `Attributes` can save it."""
+    try:
+        _arrays(value, ())
+    except _Foreign:
+        return False
+    return True
+
+
 def is_large_activation(value: Any) -> bool:
     try:
         arrays = _arrays(value, ())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pillion.errors import listing, warn
-from pillion.frameworks import selection
+from pillion.frameworks import fields, selection
 from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dotted
 from pillion.frameworks.torch import cuda, internals, loader, mailbox, modules, nesting
 from pillion.frameworks.torch.attributes import Attributes
@@ -53,7 +53,7 @@ class TorchHooks(FrameworkHooks):
             id(each.owner if isinstance(each, selection.Attributes) else each) for each in named.values()
         }
         for value in named.values():
-            self._loaders.driver(value)
+            self._loaders.driver(fields.loader_in(value))
 
     def start(self) -> None:
         for reducer in self._find_reducers().values():

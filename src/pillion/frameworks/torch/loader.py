@@ -1,6 +1,7 @@
 """Drives a DataLoader so that it yields the same batches as ever, and can start in the middle of a pass."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -282,7 +283,7 @@ class LoaderAdapter(Adapter):
     kind = "torch.loader"
 
     def accepts(self, value: Any) -> bool:
-        return isinstance(value, DataLoader)
+        return isinstance(value, DataLoader) or fields.is_prepared(value)
 
     def state(self, value: Any, context: Context) -> Any:
         return generators.read(self._slots(value, context))
@@ -298,7 +299,9 @@ class LoaderAdapter(Adapter):
 
     def _slots(self, loader: DataLoader[Any], context: Context) -> Slots:
         slots = generators.slots_of(generators.owned_by(loader))
-        driver = context.hooks_of("torch").loader(loader)
+        if name := fields.epoch_counter_of(loader):
+            slots["passes"] = Slot(functools.partial(getattr, loader, name), functools.partial(setattr, loader, name))
+        driver = context.hooks_of("torch").loader(fields.loader_in(loader))
         if driver and driver.persistent:
             slots["workers"] = driver.workers
         elif hasattr(loader, "next_iter_state"):

@@ -23,6 +23,7 @@ class Driver(Protocol):
     """The run, as a trainer drives it: `track`, `begin`; `begin_epoch`, `fetch` and `end_step` in turn; `end`."""
 
     tracked: Tracked
+    run_id: str
     ranks: int
     resumed: bool
     is_over: bool

@@ -1,17 +1,19 @@
 """State that callbacks and their like keep in attributes, of which a trainer's own checkpoints know nothing."""
 
+import argparse
+import dataclasses
 import sys
+import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from pillion import own_code
 from pillion.clocks import is_measured
 from pillion.errors import Untrackable, listing, warn
-from pillion.frameworks import fields
 from pillion.frameworks.base import MISSING, Context, Planner, Thunk
-from pillion.frameworks.reach import package_of, reached_from
-from pillion.frameworks.torch.attributes import Attributes, is_constant
-from pillion.frameworks.torch.modules import unwrap
+from pillion.frameworks.reach import is_trainer
+from pillion.frameworks.torch.attributes import Attributes, is_plain
+from pillion.frameworks.torch.modules import named_modules, unwrap
 from pillion.integrations.trainers.parts import Piece
 from pillion.script import marks
 from pillion.state.encode import encode
@@ -70,11 +72,14 @@ class Held(Piece):
         held = self._held()
         if self._first is None:
             self._first = {path for path, each in held.items() if _can_be_saved(each, context)}
-        if lost := held.keys() - self._first - self._left_out:
-            self._left_out |= lost
+        for path in sorted(held.keys() - self._first - self._left_out):
+            self._left_out.add(path)
+            why = "was made only once training had begun. Make it in __init__"
+            if not _can_be_saved(held[path], context):
+                why = f"is a {type(held[path]).__name__} that cannot be saved. For data, use pillion.resumable"
             warn(
-                f"A resume will not bring back {listing(sorted(lost))}, which cannot be saved, or was made only once "
-                "training had begun. Make it in __init__, or keep its state with state_dict() and load_state_dict()."
+                f"A resume will not bring back {path}, which {why}, or give its owner a state_dict() and a "
+                "load_state_dict() that cover it."
             )
         return {path: each for path, each in held.items() if path in self._first}
 
@@ -98,31 +103,74 @@ class Held(Piece):
         return found
 
 
-def with_helpers(holders: Found) -> Found:
-    """Adds the objects of the script's own classes that these hold, such as a running average."""
+class Replacements(Piece):
+    """Warns when the trainer goes on with other objects than those that were tracked."""
+
+    rewinds = False
+
+    def __init__(self, find: Callable[[], Mapping[str, Any]]) -> None:
+        self._find, self._first = find, dict(find())
+        self._told: list[str] = []
+
+    def state(self, context: Context) -> Any:
+        self.hand_back(after_head=True)
+        return list(self._told)
+
+    def plan(self, saved: Any, planner: Planner, name: str) -> Thunk:
+        return lambda: self._tell(saved)
+
+    def hand_back(self, *, after_head: bool) -> None:
+        self._tell([name for name, each in self._find().items() if self._first.get(name) is not each])
+
+    def _tell(self, names: Collection[str]) -> None:
+        if new := [name for name in names if name not in self._told]:
+            self._told += new
+            warn(
+                f"Training has given the trainer a new {listing(new)}, which is not saved, so a resume from then on is "
+                "not exact. Build all before training and change it in place, or give each stage a run of its own."
+            )
+
+
+def pieces_of(model: Any, find: Callable[[], Found], tracked: Tracked) -> dict[str, Piece]:
+    """For the objects that `find` gives, and for what they and the model's own modules hold."""
+
+    def everything() -> Found:
+        modules = ((f"model.{name}".rstrip("."), each) for name, each in named_modules(model))
+        own = {path: (each, vars(each)) for path, each in modules if path == "model" or _may_keep_state(type(each))}
+        return _with_helpers(own | find())
+
+    def plain() -> Found:
+        """A module's own plain attributes are saved with it."""
+        return {path: each for path, each in everything().items() if unwrap(each[0]) is None}
+
+    return {"attributes": Changes(plain), "held": Held(everything, tracked)}
+
+
+def is_own_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return own_code.is_own(file) if file else kind.__module__ == "__main__"
+
+
+def _with_helpers(holders: Found) -> Found:
     found, seen = dict(holders), {id(owner) for owner, _ in holders.values()}
     level = holders
     for _ in range(_DEPTH):
-        members = ((f"{path}.{name}", each) for path, (_, values) in level.items() for name, each in values.items())
-        level = {path: (each, {**vars(each)}) for path, each in members if id(each) not in seen and _is_helper(each)}
-        seen.update(id(owner) for owner, _ in level.values())
+        members = [(f"{path}.{name}", each) for path, (_, values) in level.items() for name, each in values.items()]
+        level = {}
+        for path, each in members:
+            if id(each) not in seen and _is_helper(each):
+                seen.add(id(each))
+                owner = _Entries(each) if isinstance(each, dict) else each
+                level[path] = owner, vars(owner)
         found |= level
     return found
 
 
-def of_samples(loaders: Any) -> dict[str, Any]:
-    """By path, what makes the loaders' samples: their datasets, transforms and collators."""
-    return {path: each for path, each in reached_from(loaders).items() if "dataset" in path or "collate_fn" in path}
+class _Entries:
+    """Has the entries of a dict, such as Lightning's `hparams`, for its attributes."""
 
-
-def settings_of(loaders: Any) -> Found:
-    """The numbers and flags in those, which a callback may set. A pass looks after the fields of a stream."""
-    return {
-        path: (each, {name: value for name, value in vars(each).items() if is_constant(value) and name[0] != "_"})
-        for path, each in of_samples(loaders).items()
-        if hasattr(each, "__dict__") and package_of(each) not in ("builtins", "functools")
-        if not fields.is_producer(each)
-    }
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.__dict__ = entries
 
 
 def by_class(objects: Collection[Any]) -> Iterator[tuple[str, Any]]:
@@ -144,16 +192,27 @@ def _members(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def _has_state(value: Any) -> bool:
     kind = marks.kind_of(value)
     # Loaders and streams come back with their pass, and generators are plain attributes to `Changes`.
+    if kind == "buffer" and _is_helper(value):
+        return not all(map(is_plain, (each for each in vars(value).values() if isinstance(each, Collection))))
     return kind not in (None, "generator") and not (kind == "stateful" and hasattr(type(value), "__iter__"))
 
 
 def _is_helper(value: Any) -> bool:
+    """A record of settings, or an object of the script's own, such as a running average or a replay buffer."""
     kind = type(value)
-    if not hasattr(value, "__dict__") or any(hasattr(kind, name) for name in ("__iter__", "__getitem__", "state_dict")):
+    if isinstance(value, dict):
+        return kind.__name__ == "AttributeDict"
+    if not kind.__dictoffset__ or isinstance(value, type) or is_trainer(kind):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_own = own_code.is_own(file) if file else kind.__module__ == "__main__"
-    return is_own and not any(base.__name__ == "Trainer" for base in kind.__mro__)
+    if any(hasattr(kind, name) for name in ("__iter__", "__getitem__", "state_dict")):
+        return False
+    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, argparse.Namespace | types.SimpleNamespace)
+    return marks.kind_of(value) in (None, "buffer") and (is_record or _may_keep_state(kind))
+
+
+def _may_keep_state(kind: type) -> bool:
+    """Another library's objects may be connections or caches, which a resume must leave as they are."""
+    return is_own_class(kind) or kind.__module__.startswith("peft.")
 
 
 def _can_be_saved(value: Any, context: Context) -> bool:

@@ -1,17 +1,15 @@
 """The loaders of a trainer. It reads them as it likes, and they come back to where it had got to."""
 
-import types
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
 from pillion.data.resumable import Resumable, for_batches
-from pillion.errors import warn
 from pillion.frameworks import fields, generators
 from pillion.frameworks.base import Context, Planner, Thunk
 from pillion.frameworks.generators import Slots
 from pillion.frameworks.reach import reached_from
-from pillion.integrations.trainers import holders
+from pillion.integrations.trainers import holders, samples
 from pillion.integrations.trainers.parts import Piece, TrainerPart
 from pillion.state.tracked import Tracked
 from pillion.store.forms import Malformed
@@ -148,44 +146,9 @@ class EvaluationData(Late):
         generators.write(self.slots(), state)
 
 
-class Transforms(Piece):
-    """Only the script can put another transform into the data. If it did that once, a resume has to say so."""
-
-    rewinds = False
-
-    def __init__(self, find: Callable[[], Any]) -> None:
-        self._find = find
-        self._first = self._names()
-        self._expected: dict[str, str] = {}
-
-    def state(self, context: Context) -> Any:
-        now = self._names()
-        return self._expected or {path: now.get(path) for path, name in self._first.items() if now.get(path) != name}
-
-    def plan(self, saved: Any, planner: Planner, name: str) -> Thunk:
-        return lambda: setattr(self, "_expected", dict(saved))
-
-    def hand_back(self, *, after_head: bool) -> None:
-        if after_head and self._expected:
-            now, expected, self._expected = self._names(), self._expected, {}
-            if lost := [path for path in expected if now.get(path) == self._first.get(path) != expected[path]]:
-                warn(
-                    f"The resume is not exact: training had replaced the {now[lost[0]]} in loaders{lost[0]}, and that "
-                    "is now as the script built it. Replace it at the start of every epoch from then on, not just once."
-                )
-
-    def _names(self) -> dict[str, str]:
-        reached = holders.of_samples(self._find()).items()
-        return {path: _name_of(each) for path, each in reached if callable(each)}
-
-
 def data_part(trainer: Any, training: TrainingData, evaluation: EvaluationData, **more: Piece) -> TrainerPart:
     def loaders() -> list[Any]:
         return [each.loader for each in training.readers]
 
-    pieces = {"settings": holders.Changes(lambda: holders.settings_of(loaders())), "transforms": Transforms(loaders)}
+    pieces = {"settings": holders.Changes(lambda: samples.settings_of(loaders())), "edits": samples.Edits(loaders)}
     return TrainerPart(trainer, {"training": training, "evaluation": evaluation, **pieces, **more})
-
-
-def _name_of(transform: Any) -> str:
-    return transform.__qualname__ if type(transform) is types.FunctionType else type(transform).__name__

@@ -30,7 +30,7 @@ class Fit:
             )
         self._loop, self._view, self.cursor = loop, loop.view, loop.state.cursor
         self.tracked, self.ranks, self.resumed = loop.tracked, ranks, loop.view.resumed
-        self.is_over = False
+        self.run_id, self.is_over = loop.view.id, False
         self._fetches: Fetches | None = None
         self._is_spent = False
         """Whether the data of this epoch has ended."""

@@ -25,30 +25,51 @@ def pieces_of(library: ModuleType, trainer: Any, tracked: Tracked) -> dict[str, 
     hooked = [each for each in (*callbacks.values(), module) if _overrides(each, "on_load_checkpoint")]
     if hooked:
         pieces["hooks"] = CheckpointHooks(library, trainer, hooked)
-    plain = {
-        name: each
-        for name, each in owners.items()
-        if name not in stateful and each not in hooked and package_of(each) != package_of(library.Callback())
-    }
-
-    def find() -> holders.Found:
-        # A module's own plain attributes are saved with it.
-        roots = {"module": (module, {})} if module in hooked else {"module": (module, vars(module))}
-        found = holders.with_helpers(roots | {name: (each, vars(each)) for name, each in plain.items()})
-        settings = {name: each for name, each in vars(trainer).items() if is_constant(each)}
-        return found | {"trainer": (trainer, settings)}
-
     at_first = {name: set(vars(each)) for name, each in stateful.items()}
 
-    def find_plain() -> holders.Found:
-        # A `state_dict` need not cover what only `on_train_end` reads, and a finished run calls that again.
-        gained = {
-            name: (each, {key: value for key, value in vars(each).items() if key not in at_first[name]})
-            for name, each in stateful.items()
-        }
-        return gained | {path: each for path, each in find().items() if path != "module"}
+    def attributes_of(name: str, owner: Any) -> dict[str, Any]:
+        if name in stateful:  # a `state_dict` need not cover what only `on_train_end` reads, as a finished run does
+            return {key: each for key, each in vars(owner).items() if key not in at_first[name] and is_constant(each)}
+        return {} if owner in hooked or package_of(owner) == library.__name__.partition(".")[0] else vars(owner)
 
-    return pieces | {"attributes": holders.Changes(find_plain), "held": holders.Held(find, tracked)}
+    def find() -> holders.Found:
+        found = {name: (each, attributes_of(name, each)) for name, each in owners.items()}
+        found["trainer"] = trainer, {name: each for name, each in vars(trainer).items() if is_constant(each)}
+        # What the module's own hooks save may be made late, or be of any class.
+        return found | ({"model": (module, {"hparams": module.hparams})} if module in hooked else {})
+
+    def trained_by() -> dict[str, Any]:
+        """A callback that has brought its own scheduler, as weight averaging does, saves it."""
+        brought = {id(each) for owner in stateful.values() for each in vars(owner).values()}
+        return {name: each for name, each in optimizers_of(trainer).items() if id(each) not in brought}
+
+    return pieces | holders.pieces_of(module, find, tracked) | {"replaced": holders.Replacements(trained_by)}
+
+
+def optimizers_of(trainer: Any) -> dict[str, Any]:
+    """With the schedulers, by the names of their parts."""
+    kinds = {"optimizer": trainer.optimizers, "scheduler": [each.scheduler for each in trainer.lr_scheduler_configs]}
+    return {f"{name}{n + 1 if n else ''}": each for name, listed in kinds.items() for n, each in enumerate(listed)}
+
+
+class Folders(Piece):
+    """By default `ModelCheckpoint` gets a new folder at each start, and in a new folder it forgets its best models."""
+
+    rewinds = False
+
+    def __init__(self, callbacks: list[Any], run_id: str) -> None:
+        self._callbacks, self._run_id = dict(holders.by_class(callbacks)), run_id
+
+    def state(self, context: Context) -> Any:
+        return {"run": self._run_id, "folders": {name: str(each.dirpath) for name, each in self._callbacks.items()}}
+
+    def plan(self, saved: Any, planner: Planner, name: str) -> Thunk:
+        def restore() -> None:
+            for name, folder in saved["folders"].items():
+                if name in self._callbacks and saved["run"] == self._run_id:  # a fork must not prune its parent's
+                    self._callbacks[name].dirpath = folder
+
+        return restore
 
 
 class CheckpointHooks(Piece):

@@ -1,5 +1,6 @@
 """What `run.fit` refuses of a Lightning trainer, what it tracks, and the call of `fit`."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,11 +12,12 @@ from pillion.errors import Paused, Unsupported, UsageError
 from pillion.integrations.trainers import LIGHTNING
 from pillion.integrations.trainers.driver import Driver, Patches
 from pillion.integrations.trainers.lightning import internals, ranks
-from pillion.integrations.trainers.lightning.callbacks import pieces_of
+from pillion.integrations.trainers.lightning.callbacks import Folders, optimizers_of, pieces_of
 
 _NOT_EXACT = {
     "DeepSpeedStrategy": "DeepSpeed keeps master weights and moments where only it can put them back. Use FSDP or DDP",
     "XLAAccelerator": "pillion cannot save the state of a TPU's generator",
+    "ModelPruning": "it changes the module's structure, which a resume cannot build again. Prune before run.fit",
     "LearningRateFinder": "it trains and goes back by itself. Run it first, with a Tuner and a trainer of its own",
     "BatchSizeFinder": "it trains and goes back by itself. Run it first, with a Tuner and a trainer of its own",
 }
@@ -34,8 +36,17 @@ def fit(driver: Driver, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         and trainer.is_global_zero
     ):
         console.say("a signal pauses the run, and Lightning does not requeue the job: see SLURM in pillion's manual")
+    without_folder: list[Any] = []
+
+    def set_up_environment(set_up: Callable[[], None]) -> None:
+        """The module has added its own callbacks by now, and none of them has been set up."""
+        without_folder.extend(each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None)
+        set_up()
+
     with Patches() as patches:
-        internals.Loops(library, driver, trainer, lambda: _things(library, driver, trainer)).attach(patches)
+        things = functools.partial(_things, library, driver, trainer, without_folder)
+        internals.Loops(library, driver, trainer, things).attach(patches)
+        patches.wrap(trainer.strategy, "setup_environment", set_up_environment)
         patches.wrap(trainer.strategy, "setup", _set_up_unless_resuming)
         try:
             return trainer.fit(*call.args, **call.kwargs)
@@ -76,16 +87,12 @@ def _set_up_unless_resuming(set_up: Callable[[Any], None], trainer: Any) -> None
     set_up(trainer)
 
 
-def _things(library: ModuleType, driver: Driver, trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _things(
+    library: ModuleType, driver: Driver, trainer: Any, without_folder: list[Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The parts to track, and further pieces for the part `trainer`. The optimizers have been built by now."""
     is_sharded = any(kind.__name__ == "FSDPStrategy" for kind in type(trainer.strategy).__mro__)
-    things = {"model": trainer.strategy.model if is_sharded else trainer.lightning_module}
-    things |= _numbered("optimizer", trainer.optimizers)
-    things |= _numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs])
+    things = {"model": trainer.strategy.model if is_sharded else trainer.lightning_module, **optimizers_of(trainer)}
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
         things["scaler"] = scaler
-    return things, pieces_of(library, trainer, driver.tracked)
-
-
-def _numbered(name: str, things: list[Any]) -> dict[str, Any]:
-    return {f"{name}{index + 1}" if index else name: each for index, each in enumerate(things)}
+    return things, {"folders": Folders(without_folder, driver.run_id), **pieces_of(library, trainer, driver.tracked)}

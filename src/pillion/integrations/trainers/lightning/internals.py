@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from pillion.errors import Unsupported
+from pillion.errors import Unsupported, UsageError
 from pillion.frameworks import generators
 from pillion.frameworks.versions import needed_to
 from pillion.integrations.trainers.driver import Driver, Patches, require
@@ -63,6 +63,7 @@ class Loops:
         patches.wrap(importlib.import_module(type(self._fit_loop).__module__), "_select_data_fetcher", self._fetcher)
         patches.wrap(self._fit_loop, "setup_data", self._set_up_training_data)
         patches.wrap(self._val_loop, "setup_data", self._set_up_validation_data)
+        patches.wrap(self._fit_loop, "run", self._run)
         patches.wrap(self._fit_loop, "on_advance_start", self._begin_epoch)
         patches.wrap(trainer.precision_plugin, "pre_backward", self._before_backward)
         patches.wrap(trainer.precision_plugin, "_after_closure", self._before_update)
@@ -152,6 +153,14 @@ class Loops:
         self._fit_loop.epoch_progress.increment_by(epoch)
 
     # Training
+
+    def _run(self, run: Callable[[], None]) -> None:
+        run()
+        if self._driver.resumed and not self._has_begun:
+            raise UsageError(
+                "The trainer found nothing to train on, so the run's weights were not restored. Give it the budget "
+                "and the data that it had, or get the weights with pillion.load_weights."
+            )
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
         if self._has_begun:

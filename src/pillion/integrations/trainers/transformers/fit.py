@@ -10,6 +10,7 @@ from pillion import console
 from pillion.errors import Unsupported, UsageError
 from pillion.frameworks.reach import names_in, package_of
 from pillion.frameworks.selection import trainable
+from pillion.frameworks.torch.attributes import is_constant
 from pillion.integrations.trainers import holders
 from pillion.integrations.trainers.driver import Driver, Patches
 from pillion.integrations.trainers.parts import Piece, Values
@@ -31,7 +32,15 @@ def fit(driver: Driver, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         console.say("the run has a resume point, so resume_from_checkpoint is not loaded")
     with Patches() as patches:
         internals.Loops(driver, trainer, lambda: _things(driver, trainer)).attach(patches)
-        return trainer.train(**kwargs)
+        result = trainer.train(**kwargs)
+    best = trainer.state.best_global_step
+    if (
+        trainer.args.load_best_model_at_end
+        and best not in (None, trainer.state.global_step)
+        and trainer.args.should_log
+    ):
+        console.say(f"the trainer has gone back to step {best}. The run ends on its last step; KeepBest keeps the best")
+    return result
 
 
 def _refuse_what_cannot_be_exact(driver: Driver, trainer: Any) -> None:
@@ -72,9 +81,15 @@ def _things(driver: Driver, trainer: Any) -> tuple[dict[str, Any], dict[str, Pie
     def find() -> holders.Found:
         added = {name: each for name, each in vars(trainer).items() if name not in _names_of_the_base_class()}
         found = {name: (each, vars(each)) for name, each in callbacks.items() if name not in stateful}
-        return holders.with_helpers(found | {"trainer": (trainer, added)})
+        # A callback may turn any of these settings as training goes.
+        settings = {"args": trainer.args, "config": getattr(model, "config", None)}
+        for name, owner in settings.items():
+            if hasattr(owner, "__dict__"):
+                found[name] = owner, {key: each for key, each in vars(owner).items() if is_constant(each)}
+        return found | {"trainer": (trainer, added)}
 
-    return things, pieces | {"attributes": holders.Changes(find), "held": holders.Held(find, driver.tracked)}
+    replaced = holders.Replacements(lambda: {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler})
+    return things, pieces | holders.pieces_of(model, find, driver.tracked) | {"replaced": replaced}
 
 
 def _base_class() -> Any:

@@ -118,7 +118,8 @@ class Loops:
                 given |= {"resume_from_checkpoint": "", "steps_trained_in_current_epoch": batches}
                 patches.put(trainer, "get_resumed_dataloader", lambda loader, _: loader)
                 patches.put(trainer, "_load_rng_state", lambda _: None)
-                patches.put(trainer.args, "ignore_data_skip", False)
+                if trainer.args.ignore_data_skip:
+                    patches.put(trainer.args, "ignore_data_skip", False)
             run_epoch(**given)
 
     def _batches(self) -> Iterator[Any]:
