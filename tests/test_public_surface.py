@@ -23,6 +23,7 @@ def test_the_default_plugins_are_as_promised():
 
 
 def test_no_environment_variable_comes_or_goes_unnoticed():
-    public, between_pillions_processes = {"PILLION_GRACE", "PILLION_RESUME"}, {"PILLION_JOB", "PILLION_REHEARSAL"}
+    public = {"PILLION_ALLOW_CHANGE", "PILLION_GRACE", "PILLION_PREFER_SCRIPT", "PILLION_RESUME"}
+    between_pillions_processes = {"PILLION_JOB", "PILLION_REHEARSAL"}
     source = "".join(file.read_text() for file in Path(pillion.__file__).parent.rglob("*.py"))
     assert set(re.findall(r"\bPILLION_[A-Z_]+", source)) == public | between_pillions_processes

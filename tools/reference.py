@@ -15,7 +15,7 @@ SECTIONS = {
     "Logged values": "Sum Mean Text Histogram Image Video File",
     "Plugins": """Checkpoint KeepBest Mirror FiniteCheck ForgottenState SkipSpikes jax.guard Rollback EarlyStopping
         StopIf TimeLimit Evaluate Average EMA Progress Throughput SystemStats Norms Histograms MetricsTable Watchdog
-        Capture TensorBoard Wandb MLflow load_plugins""",
+        Capture TensorBoard Wandb MLflow Notify load_plugins""",
     "Writing a plugin": "plugin Plugin Sink RunView Check Numbers SaveClock Schedule Retention",
     "Reading runs": "open History Series CheckpointInfo table",
     "Capturing": "capture scope capturing open_captures Captures Values",

@@ -53,6 +53,7 @@ from pillion.plugins.schedule import Every as Every
 from pillion.plugins.schedule import Schedule as Schedule
 from pillion.plugins.sinks.mirror import Mirror as Mirror
 from pillion.plugins.sinks.mlflow import MLflow as MLflow
+from pillion.plugins.sinks.notify import Notify as Notify
 from pillion.plugins.sinks.tensorboard import TensorBoard as TensorBoard
 from pillion.plugins.sinks.wandb import Wandb as Wandb
 from pillion.plugins.skip_spikes import SkipSpikes as SkipSpikes

@@ -34,14 +34,16 @@ def duration(seconds: float) -> str:
 
 
 def number(value: float | None) -> str:
-    """Four significant digits, and counts in full.
+    """Four significant digits. From a thousand on, seven or all the whole ones, as in the report.
 
-    >>> number(0.123456), number(123456.0), number(1e-7), number(None)
-    ('0.1235', '123,456', '1e-07', '-')
+    >>> number(0.123456), number(12345.678), number(123456.0), number(1e-7), number(None)
+    ('0.1235', '12,345.68', '123,456', '1e-07', '-')
     """
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    if not 1000 <= abs(value) < 1e9:
+        return f"{value:.4g}"
+    return f"{value:,.7g}" if abs(value) < 1e6 else f"{value:,.0f}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 __all__ = [
     "Audit",
+    "Changed",
     "End",
     "Epoch",
     "Event",
@@ -119,6 +120,15 @@ class RolledBack(Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class Changed(Event):
+    """A resume took new settings from the script, under `prefer_script`. They hold from the next step on."""
+
+    type = "changed"
+    settings: dict[str, tuple[Any, Any]]
+    """The old and the new value of each, by a path such as `optimizer.lr`."""
+
+
+@dataclass(slots=True, kw_only=True)
 class Saved(Event):
     """A checkpoint is durable."""
 
@@ -159,5 +169,5 @@ class End(Event):
     """What the code after the last loop did, so that a rerun does not do it twice: `checkpoint`, `once`, `logged`."""
 
 
-_KINDS = (Start, Position, Metrics, Scores, Stats, Media, Epoch, Skip, RolledBack, Saved, Audit, Notice, End)
+_KINDS = (Start, Position, Metrics, Scores, Stats, Media, Epoch, Skip, RolledBack, Changed, Saved, Audit, Notice, End)
 EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in _KINDS}

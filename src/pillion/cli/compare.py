@@ -10,6 +10,7 @@ from pillion import console
 from pillion.cli import output
 from pillion.errors import NotFound, UsageError, did_you_mean, listing, warn
 from pillion.history import find, table
+from pillion.history.changes import timelines
 from pillion.history.details import score_modes
 from pillion.history.interest import Interest, ranked
 from pillion.history.outline import Outline
@@ -19,7 +20,7 @@ from pillion.store.checkpoint import readable
 Column = tuple[str, Mode | None]
 """A metric, and which of its values to show. None is the last."""
 
-_MOST_LOGGED = 4
+_MOST_LOGGED, _MOST_VALUES = 4, 3
 
 
 def command(
@@ -38,29 +39,40 @@ def command(
     columns = _known(asked, outlines) or _scores(outlines)
     configs = [table.flattened(each.config) for each in outlines]
     keys, values = table.differing(configs), [_values(each, columns) for each in outlines]
+    held = [timelines(each) for each in outlines]
     if as_csv or as_json:
         rows: list[dict[str, Any]] = [
             {"path": outline.folder.shown, "status": outline.status, "step": outline.step}
             | {f"config.{key}": config.get(key) for key in keys}
             | {f"{mode or 'last'}.{name}": value for (name, mode), value in zip(columns, own, strict=True)}
-            for outline, config, own in zip(outlines, configs, values, strict=True)
+            | {f"changes.{of}.{key}": lines.get((of, key)) for each in held for of, key in each}
+            for outline, config, own, lines in zip(outlines, configs, values, held, strict=True)
         ]
         (output.show_csv if as_csv else output.show_json)(rows)
     else:
+        shown = list(dict.fromkeys([*(("config", key) for key in keys), *(key for each in held for key in each)]))
         winners = [_winner([own[at] for own in values], mode) for at, (_, mode) in enumerate(columns)]
         cells = [
             [output.cell(outline.folder.shown, "bold"), output.status(outline.status), Text(f"{outline.step:,}")]
-            + [output.setting(config[key]) if key in config else Text("-") for key in keys]
+            + [_setting(lines.get((of, key)), config if of == "config" else {}, key) for of, key in shown]
             + [
                 output.cell(console.number(value), "bold green" if value is not None and value == winner else "")
                 for value, winner in zip(own, winners, strict=True)
             ]
-            for outline, config, own in zip(outlines, configs, values, strict=True)
+            for outline, config, own, lines in zip(outlines, configs, values, held, strict=True)
         ]
-        header = ["run", "status", "step", *keys, *(f"{mode or 'last'} {name}" for name, mode in columns)]
-        output.show(output.grid(cells, [2, *range(3 + len(keys), len(header))], header))
+        header = ["run", "status", "step", *(key for _, key in shown)]
+        header += [f"{mode or 'last'} {name}" for name, mode in columns]
+        output.show(output.grid(cells, [2, *range(3 + len(shown), len(header))], header))
     if len(outlines) < len(folders):
         raise typer.Exit(output.FAILED)
+
+
+def _setting(timeline: list[tuple[int, Any]] | None, config: dict[str, Any], key: str) -> Text:
+    if timeline is None:
+        return output.setting(config[key]) if key in config else Text("-")
+    values = [output.setting(value) + (f" from step {step:,}" if step else "") for step, value in timeline]
+    return Text(", ").join(values if len(values) <= _MOST_VALUES else [Text("…"), *values[1 - _MOST_VALUES :]])
 
 
 def _known(asked: list[Column], outlines: list[Outline]) -> list[Column]:

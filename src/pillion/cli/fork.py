@@ -18,7 +18,7 @@ def command(
 ) -> None:
     """Make a new run from a checkpoint, with the history up to it."""
     point = fork(run, new, meant_checkpoint(History(run), at))
-    advice = "Point the same script at it to go on; name the config keys that you change in allow_change."
+    advice = "Point the same script at it to go on. Its first start may have any config."
     output.show([output.cell(f"Forked {run} at step {point.step} into {new}."), output.cell(advice, "dim")])
 
 

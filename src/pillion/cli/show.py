@@ -39,6 +39,7 @@ def command(
         ("events", (events := _events(found))[-(most or 0) :], len(events)),
         ("checkpoints", _checkpoints(found["checkpoints"][-(most or 0) :]), len(found["checkpoints"])),
         ("config", output.grid([[key, output.setting(config[key])] for key in list(config)[:most]]), len(config)),
+        ("changes", _changes(found["changes"][-(most or 0) :]), len(found["changes"])),
     ):
         if total:
             more = f" ({most} of {total}; --all shows the rest)" if most and total > most else ""
@@ -104,6 +105,19 @@ def _events(found: dict[str, Any]) -> list[Text]:
     ]
     events.sort(key=lambda event: event[0]["time"])
     return output.grid([[f"step {each['step']:,}", kind, text] for each, kind, text in events])
+
+
+def _changes(changes: list[dict[str, Any]]) -> list[Text]:
+    rows: list[list[Text | str]] = [
+        [
+            f"from step {each['step']:,}",
+            cell(each["of"], "dim"),
+            cell(each["key"], most=60),
+            Text(" -> ").join(map(output.setting, (each["before"], each["after"]))),
+        ]
+        for each in changes
+    ]
+    return output.grid(rows)
 
 
 def _checkpoints(checkpoints: list[dict[str, Any]]) -> list[Text]:

@@ -7,6 +7,7 @@ from typing import Any
 from pillion.errors import warn
 from pillion.events import Audit, Notice, Position, RolledBack, Scores, Skip
 from pillion.history import goodput, table
+from pillion.history.changes import changes
 from pillion.history.columns import E
 from pillion.history.interest import ranked
 from pillion.history.outline import Outline
@@ -37,6 +38,7 @@ def details(outline: Outline) -> dict[str, Any]:
         "position": dataclasses.asdict(positions[0]) if positions else None,
         "time": {part: sum(getattr(each, part) for each in attempts) for part in ("kept", "lost", "saving", "other")},
         "config": outline.config,
+        "changes": [each._asdict() for each in changes(outline)],
         "metrics": metrics,
         "history": [dataclasses.asdict(each) for each in attempts],
         "audits": _of_all_attempts(outline, attempts, Audit),

@@ -20,6 +20,7 @@ from pillion.store.info import saved_behind
 from pillion.store.manifest import JournalRecord
 
 _BESIDE_THE_JOURNAL = ("events.index", "environment.json", "git.diff", "code")
+_REASON = "forked from "
 
 
 def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At = "latest") -> SavedCheckpoint:
@@ -30,6 +31,12 @@ def fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At 
     warning says so.
     """
     return despite_pruning(lambda: _fork(source, target, at))
+
+
+def is_unstarted(record: dict[str, Any], segments: list[lineage.Segment]) -> bool:
+    """Whether a run is a fork whose history still ends as `fork` left it."""
+    last = lineage.last_event(segments[-1].path) if segments and "forked_from" in record else None
+    return isinstance(last, End) and last.status == "paused" and (last.reason or "").startswith(_REASON)
 
 
 def _fork(source: str | os.PathLike[str], target: str | os.PathLike[str], at: At) -> SavedCheckpoint:
@@ -215,7 +222,7 @@ def _closing_events(source: RunFolder, point: SavedCheckpoint) -> list[Event]:
     size = sum(file["size"] for file in point.manifest["files"].values())
     return [
         Saved(step=step, time=time, checkpoint=point.name, kind="resume", size=size, blocked=0.0, seconds=0.0),
-        End(step=step, time=time, status="paused", reason=f"forked from {source.path} at step {step}"),
+        End(step=step, time=time, status="paused", reason=f"{_REASON}{source.path} at step {step}"),
     ]
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import pydantic
 
 from pillion.errors import UsageError, did_you_mean
 from pillion.events import Event
+from pillion.frameworks import signatures
 from pillion.plugins.view import Check, Numbers, RunView
 from pillion.store.checkpoint import SavedCheckpoint
 from pillion.store.info import CheckpointInfo
@@ -132,7 +132,7 @@ def plugin(name: str) -> Callable[[type[P]], type[P]]:
     def register(kind: type[P]) -> type[P]:
         if not (isinstance(kind, type) and issubclass(kind, Plugin)):
             raise UsageError(f"@plugin({name!r}) goes on a subclass of pillion.Plugin.")
-        for option in inspect.get_annotations(kind):
+        for option in signatures.annotations(kind):
             if option == "name" or callable(getattr(Sink if issubclass(kind, Sink) else Plugin, option, None)):
                 raise UsageError(f"{kind.__name__} has an option {option!r}, a name that plugins use. Rename it.")
         kind.name = name
@@ -150,10 +150,10 @@ def _explaining(kind: Any, init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def checked(self: Any, *args: Any, **options: Any) -> None:
         known = [field.name for field in dataclasses.fields(self)]
-        if args:
+        if len(args) > sum(not field.kw_only for field in dataclasses.fields(self)):
             raise UsageError(f"{type(self).__name__} takes its options by keyword: {', '.join(known)}.")
         try:
-            init(self, **options)
+            init(self, *args, **options)
         except pydantic.ValidationError as error:
             problems = dict.fromkeys(_problem(each, known) for each in error.errors())
             raise UsageError(f"{type(self).__name__}: {' '.join(problems)}") from None

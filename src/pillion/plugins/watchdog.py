@@ -15,8 +15,11 @@ from pillion.plugins.base import Plugin, plugin
 from pillion.plugins.schedule import Duration, seconds_in
 from pillion.plugins.view import RunView
 
+STALLED = "No step has ended for"
+"""How the notice of a stall begins."""
+
 _TIME_FOR_OTHERS = 1.5
-"""Seconds in which the other ranks post where they stand, or report too."""
+"""Seconds in which the other ranks post where they stand or report too, and the sinks hear of the stall."""
 
 
 @plugin("watchdog")
@@ -64,7 +67,7 @@ class Watchdog(Plugin):
 
     def _report(self, run: RunView, stalled: float) -> None:
         inside = cast(Any, run).internals
-        lines = [f"No step has ended for {console.duration(stalled)}, since step {run.step}."]
+        lines = [f"{STALLED} {console.duration(stalled)}, since step {run.step}."]
         if inside.stalls:
             self._closing.wait(_TIME_FOR_OTHERS)
             with contextlib.suppress(RankLost):
@@ -76,7 +79,7 @@ class Watchdog(Plugin):
         if self.exit:
             threading.Timer(_TIME_FOR_OTHERS * 5, os._exit, [os.EX_TEMPFAIL]).start()  # the disk may be what hangs
             inside.journal.sync()
-            time.sleep(_TIME_FOR_OTHERS * bool(inside.stalls))
+            time.sleep(_TIME_FOR_OTHERS)
 
 
 def _stacks() -> list[str]:

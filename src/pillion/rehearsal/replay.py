@@ -6,14 +6,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from pillion.errors import UsageError
+from pillion.errors import UsageError, listing
+from pillion.history.changes import changes
 from pillion.history.fork import fork
+from pillion.history.outline import Outline
 from pillion.history.reader import History
 from pillion.rehearsal.findings import findings
 from pillion.rehearsal.replay_probe import folder_of
 from pillion.rehearsal.sandbox import RehearsalFailed, Verdict, sandboxed
 from pillion.rehearsal.trace import Logged, agree, logged, spelled
+from pillion.state import config
 from pillion.store import files
+from pillion.store.folder import RunFolder
 
 
 def replay(path: Path, step: int, command: Sequence[str], output: Path | None, say: Callable[[str], None]) -> Verdict:
@@ -39,7 +43,7 @@ def replay(path: Path, step: int, command: Sequence[str], output: Path | None, s
         first, second = (
             logged(each for each in history.events() if start < each.step <= step) for history in (run, again)
         )
-        verdict = _compare(first, second, step)
+        verdict = _compare(first, second, step, _changes_since(run, again, start, step))
         for rank, (_, facts) in enumerate(take.reports):
             lines = [f"the step raised {facts['error']}"] if facts["error"] else []
             if facts["compiled"] and not verdict.passed:
@@ -49,7 +53,34 @@ def replay(path: Path, step: int, command: Sequence[str], output: Path | None, s
         return verdict
 
 
-def _compare(first: Logged, second: Logged, step: int) -> Verdict:
+def _changes_since(run: History, again: History, start: int, step: int) -> list[str]:
+    """In what the replay was set up otherwise than the run was during these steps."""
+    outline = Outline(RunFolder(run.path))
+    starts = {each.start.step: each.start.config for each in outline.segments}
+    held = [each for at, each in starts.items() if at <= start][-1:]
+    held += [each for at, each in starts.items() if start < at < step]
+    recorded = changes(outline)
+    since = {each.key: f" (changed at step {each.step})" for each in recorded if each.step > start}
+    found = [change for each in held for change in config.changes(each, again.config)]
+    found.sort(key=lambda change: change[0] not in since)
+    # Settings are taken as a run resumes, so the replay has its own from `start` on.
+    taken, again_taken = (
+        {(each.step, each.key): (each.before, each.after) for each in listed if each.of == "settings"}
+        for listed in (recorded, changes(Outline(RunFolder(again.path))))
+    )
+    found += [(key, *pair) for (at, key), pair in again_taken.items() if taken.get((at, key)) != pair]
+    found += [
+        (key, new, old)
+        for (at, key), (old, new) in taken.items()
+        if start < at <= step and (at, key) not in again_taken
+    ]
+    lines = (
+        f"{key} is {config.show(now)}, and was {config.show(then)}{since.get(key, '')}" for key, then, now in found
+    )
+    return list(dict.fromkeys(lines))
+
+
+def _compare(first: Logged, second: Logged, step: int, changed: list[str]) -> Verdict:
     """The replay halts before the code that follows the step, which may have logged more under its number."""
     shared = {key: (first[key][: len(values)], values) for key, values in sorted(second.items()) if key in first}
     if differing := [key for key, (old, new) in shared.items() if not agree(old, new)]:
@@ -60,6 +91,8 @@ def _compare(first: Logged, second: Logged, step: int) -> Verdict:
             if each == at
         ]
         advice = "what follows may not be what happened then; `pillion drill` finds state that is not tracked"
+        if changed:
+            advice = f"the config or the settings differ from those of that time: {listing(changed, 4)}"
         return Verdict(False, f"step {step} did not reproduce the journal: step {at} differs", [*lines[:4], advice])
     if values := [f"{name} {spelled(new)}" for (at, name), (_, new) in shared.items() if at == step]:
         return Verdict(True, f"step {step} reproduced the journal: {', '.join(values[:4])}", [])

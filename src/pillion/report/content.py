@@ -12,6 +12,7 @@ import numpy as np
 
 from pillion.events import Media
 from pillion.history import media, table
+from pillion.history.changes import timelines
 from pillion.history.details import details
 from pillion.history.outline import Outline
 from pillion.report import downsample, marks
@@ -43,18 +44,26 @@ def content(outlines: list[Outline]) -> dict[str, Any]:
     for run in runs:
         run["extent"] = _extent(run)
     configs = [table.flattened(run.pop("config")) for run in runs]
-    differing = set(table.differing(configs))
-    settings = [
-        {"key": key, "differs": key in differing, "values": [_setting(config, key) for config in configs]}
-        for key in dict.fromkeys(key for config in configs for key in config)
-    ]
-    return {"made": time.time(), "runs": runs, "config": settings}
+    return {"made": time.time(), "runs": runs, "config": _settings(configs, list(map(timelines, outlines)))}
 
 
-def _setting(config: dict[str, Any], key: str) -> str | None:
-    if key not in config:
-        return None
-    return _cut(value if isinstance(value := config[key], str) else json.dumps(value, ensure_ascii=False), 2000)
+def _settings(configs: list[dict[str, Any]], held: list[dict[tuple[str, str], Any]]) -> list[dict[str, Any]]:
+    """A row for each config key, and for each setting that has changed. It has each run's first and later values."""
+    differing, rows = set(table.differing(configs)), []
+    keys = [*(("config", key) for config in configs for key in config), *(key for each in held for key in each)]
+    for of, key in dict.fromkeys(keys):
+        lines = [each.get((of, key), []) for each in held]
+        firsts = [
+            _setting(line[0][1]) if line else _setting(config[key]) if of == "config" and key in config else None
+            for line, config in zip(lines, configs, strict=True)
+        ]
+        later = [[{"step": step, "value": _setting(value)} for step, value in line[1:]] for line in lines]
+        rows.append({"key": key, "of": of, "differs": key in differing or any(lines), "values": firsts, "later": later})
+    return rows
+
+
+def _setting(value: Any) -> str:
+    return _cut(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 2000)
 
 
 def _cut(text: str, most: int) -> str:

@@ -22,6 +22,7 @@ from pillion.run.checkpoints.resume import Resume
 from pillion.run.checkpoints.run_state import RunState
 from pillion.run.checkpoints.saver import Saver
 from pillion.run.checkpoints.startup_checks import StartupChecks
+from pillion.run.checkpoints.steering import Steering
 from pillion.run.cursor import Cursor
 from pillion.run.hooks import Hooks
 from pillion.run.inbox import Inbox
@@ -102,9 +103,8 @@ class Attempt:
             on_saved=lambda saved: hooks.saved(self.view, saved),
             wake=inbox.wake,
         )  # fmt: skip
-        self.resume = resume = Resume(
-            source, run_state, tracked, notices, group, options.allow_change, claimed["config_changed"]
-        )
+        steering = Steering(tracked, notices, source.latest, options.prefer_script, claimed["config_changed"])
+        self.resume = resume = Resume(source, run_state, tracked, notices, group, options.allow_change, steering)
         self._stalls = Stalls(group, state) if isinstance(group, KeyValueGroup) else None
         self.view: PluginView = PluginView(
             self.folder, claimed["id"], options.config, resumed, group, state, run_state, tracked, hooks,

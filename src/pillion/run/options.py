@@ -24,6 +24,7 @@ class Options:
     plugins: Sequence[Plugin]
     resume: ResumeMode
     allow_change: tuple[str, ...]
+    prefer_script: tuple[str, ...]
     launch: str | None
     """By this key, a job that its launcher restarts knows the run that it began."""
 

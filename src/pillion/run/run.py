@@ -31,6 +31,7 @@ from pillion.run.ranks.keyvalue import find_group
 from pillion.run.record import naming
 from pillion.run.stage import CATCHING_UP, CLOSED, LEFT_EARLY
 from pillion.state import config as configs
+from pillion.state import overrides
 from pillion.state.tracked import Tracked
 from pillion.store.folder import RunFolder
 
@@ -43,6 +44,9 @@ class Run:
     `config` is a mapping, dataclass, pydantic model, argparse namespace or OmegaConf. It may differ from the last
     start's only in keys that match a glob in `allow_change`. A plugin in `plugins` replaces the default of its kind.
     `resume` is "auto", "must", "never" (refuse a folder that holds a run) or "fresh" (move the old run aside).
+
+    The tracked parts that match a glob in `prefer_script` resume with the settings that the script now builds them
+    with, such as a new learning rate or a longer schedule, and keep their progress.
     """
 
     def __init__(
@@ -54,13 +58,18 @@ class Run:
         defaults: bool = True,
         resume: ResumeMode = "auto",
         allow_change: Iterable[str] = (),
+        prefer_script: Iterable[str] = (),
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
             raise UsageError(f"Run takes the path of a folder, not {path!r}.")
         plain = configs.to_plain(config)
         allowed = globs.checked("allow_change", allow_change, 'config keys or globs, such as ["epochs", "log.*"]')
-        plugins, launch = with_defaults(plugins, defaults), naming.launch_key(configs.digest(plain, allowed))
-        self._options = Options(RunFolder(path), plain, plugins, resume_mode(resume), allowed, launch)
+        preferred = globs.checked("prefer_script", prefer_script, 'names or globs of parts, such as ["optimizer"]')
+        self._digest = configs.digest(plain, allowed)  # without the variable, which must not lead to another folder
+        allowed += overrides.listed(overrides.ALLOW_CHANGE)
+        preferred += overrides.listed(overrides.PREFER_SCRIPT)
+        plugins, launch = with_defaults(plugins, defaults), naming.launch_key(self._digest)
+        self._options = Options(RunFolder(path), plain, plugins, resume_mode(resume), allowed, preferred, launch)
         self._is_rehearsal = bool(os.environ.get(REHEARSAL))
         if self._is_rehearsal:  # the one hook of the drill and the replay: a scratch folder, and a probe as a plugin
             self._options = importlib.import_module("pillion.rehearsal.diversion").divert(self._options)
@@ -80,7 +89,7 @@ class Run:
     def for_config(cls, root: str | os.PathLike[str], config: Any, **options: Any) -> Self:
         """A run in a folder named by the config's hash, for sweeps. Keys in `allow_change` do not count."""
         run = cls(root, config=config, **options)
-        run._relocate(lambda given: Path(root, configs.digest(given.config, given.allow_change)[:12]))
+        run._relocate(lambda _: Path(root, run._digest[:12]))
         return run
 
     def start(self) -> Self:

@@ -22,7 +22,7 @@ from pillion.console import printable
 from pillion.errors import ConfigMismatch, UsageError
 from pillion.frameworks import registry
 from pillion.frameworks.base import MISSING
-from pillion.state import masking
+from pillion.state import masking, overrides
 from pillion.store import limits
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -146,7 +146,8 @@ def check(folder: Path, old: dict[str, Any], new: dict[str, Any], patterns: Sequ
         to_paste = json.dumps([*patterns, *(key for key, _, _ in refused)])
         raise ConfigMismatch(
             f"{folder} was started with a different config.\n" + "\n".join(rows) + "\n"
-            f'To go on anyway, pass allow_change={to_paste}. To start afresh, use another folder or resume="fresh".'
+            f'To start afresh, use another folder or resume="fresh". To go on anyway, pass allow_change={to_paste}'
+            + overrides.advice(overrides.ALLOW_CHANGE, (key for key, _, _ in refused))
         )
     return found
 

@@ -1,7 +1,7 @@
 """Keeps credentials out of what a run records."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 MASK = "***"
 
@@ -16,6 +16,21 @@ _KNOWN_TOKENS = re.compile(
 )
 _ASSIGNMENT = re.compile(r"^([+\- ](?:export )?\s*[\"']?([\w.-]{1,80})[\"']?\s*[=:]\s*)(\S[^\n(]*)$", re.MULTILINE)
 
+_secrets: list[str] = []
+"""Those that no pattern would find, longest first."""
+
+
+def add_secrets(secrets: Iterable[str]) -> None:
+    """Masks these very strings from now on, in all runs of this process."""
+    _secrets[:] = sorted({*_secrets, *secrets}, key=len, reverse=True)
+
+
+def mask_source(source: bytes) -> bytes:
+    """Only what `add_secrets` was given: a pattern could hit code."""
+    for secret in _secrets:
+        source = source.replace(secret.encode(errors="backslashreplace"), MASK.encode())
+    return source
+
 
 def names_a_secret(name: str) -> bool:
     """True for `hf_token` and `db.password`, but not for `tokenizer`, `pad_token` or `sort_key`."""
@@ -29,6 +44,8 @@ def names_a_secret(name: str) -> bool:
 
 
 def mask_text(text: str) -> str:
+    for secret in _secrets:
+        text = text.replace(secret, MASK)
     return _KNOWN_TOKENS.sub(MASK, _URL_QUERY.sub(rf"\1{MASK}", _URL_USER.sub(f"{MASK}@", text)))
 
 

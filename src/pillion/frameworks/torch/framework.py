@@ -13,8 +13,9 @@ from pillion.frameworks.torch import cuda, distributed, norms, reductions, tenso
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
-from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
+from pillion.frameworks.torch.optimizers import OptimizerAdapter, ScalerAdapter
 from pillion.frameworks.torch.parallel import fsdp, has_joined
+from pillion.frameworks.torch.schedulers import SchedulerAdapter
 from pillion.frameworks.torch.values import ConstantAdapter, LeafAdapter, SparseAdapter
 from pillion.group import Channel
 from pillion.store.staging import Pin

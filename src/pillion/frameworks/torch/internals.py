@@ -261,9 +261,36 @@ def has_state_hooks(optimizer: Optimizer) -> bool:
     return True
 
 
-def inner_schedules(state: Mapping[str, Any]) -> tuple[Sequence[Any], Any]:
-    """The schedulers and milestones in a `SequentialLR`'s state. They serve only the warning about changed settings."""
-    return state.get("_schedulers", ()), state.get("_milestones")
+def inner_schedules(state: Mapping[str, Any]) -> Sequence[Any]:
+    """The states in that of a `SequentialLR` or a `ChainedScheduler`, or the schedulers in its `vars`."""
+    return state.get("_schedulers", ())
+
+
+def hidden_settings(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a scheduler keeps under private names. Without them, a change to one goes unseen."""
+    found = {
+        "milestones": state.get("_milestones"),
+        "anneal_strategy": state.get("_anneal_strategy", state.get("_anneal_func_type")),
+        "phase_ends": [each.get("end_step") for each in state.get("_schedule_phases", ())],
+        "scale_fn": state.get("_scale_fn_custom"),
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def scale_function(scheduler: Any) -> Any:
+    """The script's own, in a `CyclicLR`."""
+    return getattr(scheduler, "_scale_fn_custom", None)
+
+
+def call_count(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry of a scheduler's state that Accelerate also raises for each batch that it accumulates."""
+    return {key: state[key] for key in state.keys() & {"_step_count"}}
+
+
+def derived_state(built: Mapping[str, Any], changed: Collection[str], rates: list[Any]) -> dict[str, Any]:
+    """What a scheduler that follows a metric has computed from its rates and its settings, once those have changed."""
+    stale = {"_init_lrs", *(["_streaming_avg"] if {"smooth", "window_size"} & {*changed} else [])}
+    return {"_last_lr": rates} | {key: built[key] for key in built.keys() & stale}
 
 
 def scaler_stage(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> str | None:

@@ -1,4 +1,4 @@
-"""Optimizers, schedulers and the loss scaler."""
+"""Optimizers and the loss scaler."""
 
 import contextlib
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ class OptimizerAdapter(Adapter):
     def settings(self, value: Optimizer) -> dict[str, Any]:
         groups = nesting.groups(value)
         return {
-            f"param_groups.{index}.{key}" if len(groups) > 1 else key: option
+            setting_name(index, len(groups), key): option
             for index, group in enumerate(groups)
             for key, option in _options(group).items()
             if key != "param_names"
@@ -176,6 +176,10 @@ class OptimizerAdapter(Adapter):
         if added := [names[id(each)] for each in at.values() if id(each) not in matched]:
             raise planner.mismatch(f"has parameters that it was not saved with ({listing(added, 4)})")
         return found
+
+
+def setting_name(group: int, groups: int, option: str) -> str:
+    return f"param_groups.{group}.{option}" if groups > 1 else option
 
 
 def _has_own_format(optimizer: Optimizer) -> bool:
@@ -309,30 +313,6 @@ def _beside(state: Any, parameter: Any) -> Any:
 
 def _on_cpu(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu
-
-
-class SchedulerAdapter(StatefulAdapter):
-    kind = "torch.scheduler"
-    unsettles = ("torch.optimizer",)  # building one sets the learning rate
-
-    def accepts(self, value: Any) -> bool:
-        return isinstance(value, torch.optim.lr_scheduler.LRScheduler)
-
-    def settings(self, value: Any) -> dict[str, Any]:
-        return _scheduler_settings(value.state_dict())
-
-    def plan(self, saved: SavedObject, live: Any, planner: Planner) -> Thunk:
-        if saved.type.rpartition(":")[2] != type(live).__qualname__:
-            raise planner.mismatch(f"was saved from {saved.type.rpartition(':')[2]} and is now {type(live).__name__}")
-        return super().plan(saved, live, planner)
-
-
-def _scheduler_settings(state: dict[str, Any]) -> dict[str, Any]:
-    found = {key: value for key, value in state.items() if not key.startswith("_") and key != "last_epoch"}
-    schedules, milestones = internals.inner_schedules(state)
-    for index, inner in enumerate(schedules):
-        found.update({f"{index}.{key}": value for key, value in _scheduler_settings(inner).items()})
-    return found | ({} if milestones is None else {"milestones": milestones})
 
 
 class ScalerAdapter(StatefulAdapter):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from pillion.errors import StateMismatch, listing
-from pillion.state import config, per_rank
+from pillion.state import config, overrides, per_rank
 from pillion.store.checkpoint import SavedCheckpoint
 
 
@@ -17,7 +17,8 @@ def require_shared_weights(
         raise StateMismatch(
             f"{checkpoint.path} was saved on {before} ranks, each with its own "
             f"{listing([name for names in own.values() for name in names], 4)}. On {ranks}, {_fate(before, ranks)}. "
-            f"Resume on {before} ranks or, if that is meant, pass allow_change={[*allowed, *own]}."
+            f"Resume on {before} ranks or, if that is meant, pass allow_change={[*allowed, *own]}"
+            + overrides.advice(overrides.ALLOW_CHANGE, own)
         )
 
 

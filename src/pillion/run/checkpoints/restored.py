@@ -50,6 +50,10 @@ class Restored:
         self._note(point, parts, {})
         return {name: self._parts[name].settings for name in names}
 
+    def let_change(self, names: Collection[str]) -> None:
+        """What happens to these parts before the first loop is undone without a word."""
+        self._must_stay.difference_update(names)
+
     @files.without_collection()
     def again(self, point: ResumePoint) -> list[str]:
         """Restores what differs from the checkpoint. Returns what the script had edited before its first loop."""

@@ -11,9 +11,10 @@ from pillion.run.checkpoints import edits, rank_count
 from pillion.run.checkpoints.find import ResumeSource
 from pillion.run.checkpoints.restored import Restored
 from pillion.run.checkpoints.run_state import ResumePoint, RunState
+from pillion.run.checkpoints.steering import Steering
 from pillion.run.cursor import Budget
 from pillion.run.record.notices import Notices
-from pillion.state import config
+from pillion.state import config, overrides
 from pillion.state.tracked import Tracked
 
 _SAME_COUNT = "each rank goes on at the same batch count of its pass, so samples may be skipped or seen twice."
@@ -28,10 +29,10 @@ class Resume:
 
     def __init__(
         self, source: ResumeSource, run_state: RunState, tracked: Tracked, notices: Notices, group: Group,
-        allow_change: Sequence[str], config_changed: bool,
+        allow_change: Sequence[str], steering: Steering,
     ) -> None:  # fmt: skip
         self._source, self._run_state, self._tracked, self._notices = source, run_state, tracked, notices
-        self._allow_change, self._config_changed = allow_change, config_changed
+        self._allow_change, self.steering = allow_change, steering
         self._cursor, self._group = run_state.cursor, group
         self._restored = Restored(tracked, group.rank)
         self._phases = len(source.latest.cursor().phases) if source.latest else 0
@@ -56,11 +57,11 @@ class Resume:
             if point:
                 rank_count.require_shared_weights(point.checkpoint, saved, self._group.size, self._allow_change)
             tracked.note_set_up(parts, built, point.own if point else None)
-            restored = self._restored.at_track(point, saved) if point else {}
-        for name, now in restored.items():
-            first = tracked.first_settings[name]
-            if message := edits.overridden(first, built[name], now, config_changed=self._config_changed):
-                self._notices.warn(message)
+            if not point:
+                return
+            self.steering.before_restore(point, parts, built)
+            restored = self._restored.at_track(point, saved)
+        self._restored.let_change(self.steering.after_restore(point, restored))
 
     def track_for_plugin(self, parts: Mapping[str, Any]) -> None:
         """Restores a plugin's parts ahead of the loop, if the checkpoint has them."""
@@ -98,6 +99,7 @@ class Resume:
             self.has_caught_up = spent or not cursor.in_epoch
             if self.has_caught_up:
                 self._warn_about_ranks(None)
+                self.steering.apply()
         return True
 
     def rewind_epoch(self) -> None:
@@ -128,6 +130,7 @@ class Resume:
             self._notices.data_not_exact(problem)
         self._restore(latest, data_state=False)
         self._cursor.load(taken_up | {"step": self._cursor.step, "batch": self._cursor.batch})
+        self.steering.apply()
 
     def _upcoming(self) -> ResumePoint | None:
         if self._phase < self._phases - 1:
@@ -151,7 +154,8 @@ class Resume:
         if new := [name for name in things if name not in there and not config.is_allowed(name, allowed)]:
             raise StateMismatch(
                 f"{point.checkpoint.path} has no part {listing(new)}. Its parts are: {listing(there, 30)}. To go on "
-                f"with the value that it has now, pass allow_change={[*allowed, *new]}."
+                f"with the value that it has now, pass allow_change={[*allowed, *new]}"
+                + overrides.advice(overrides.ALLOW_CHANGE, new)
             )
         return [name for name in things if name in there]
 
@@ -165,5 +169,6 @@ class Resume:
         if dropped := [name for name in dropped if not config.is_allowed(name, self._allow_change)]:
             self._notices.warn(
                 f"The checkpoint holds {listing(dropped)}, which the script no longer tracks: it is not restored, and "
-                f"later checkpoints will lack it. If that is meant, add it to allow_change."
+                "later checkpoints will lack it. If that is meant, add it to allow_change"
+                + overrides.advice(overrides.ALLOW_CHANGE, dropped)
             )

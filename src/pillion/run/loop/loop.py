@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, NoReturn
 from pillion import console
 from pillion.data import passes
 from pillion.errors import StateMismatch, UsageError, listing
-from pillion.events import Epoch
+from pillion.events import Changed, Epoch
 from pillion.run.checkpoints.audit import Auditor
 from pillion.run.checkpoints.resume import Resume
 from pillion.run.checkpoints.run_state import RunState
@@ -38,6 +38,7 @@ from pillion.run.record.metrics import Window
 from pillion.run.record.notices import Notices
 from pillion.run.signals import Signals
 from pillion.run.stage import BETWEEN_STEPS, CATCHING_UP, CLOSED, IN_STEP, LEFT_EARLY, SET_UP, LoopState
+from pillion.state import config
 from pillion.state.tracked import Tracked
 
 END: Any = object()
@@ -293,8 +294,21 @@ class Loop:
         for hook in self.hooks.on_loop:
             hook(self.view)
         self.startup_checks.begin()
+        self._record_new_settings()
         if position := state.position():  # marks the end of set-up
             self.view.record(position)
+
+    def _record_new_settings(self) -> None:
+        """Those of `prefer_script`. A save follows at once, so that the next resume has them without being told."""
+        changes, self.resume.steering.changes = self.resume.steering.changes, {}
+        if not changes:
+            return
+        self.view.record(Changed(step=self._cursor.step, settings=changes))
+        self.auditor.active = False  # the steps that are computed again are meant to differ
+        self.inbox.ask(save=True)
+        if self.view.is_main:
+            lines = [f"{key}: {config.show(old)} -> {config.show(new)}" for key, (old, new) in changes.items()]
+            console.say(f"from step {self._cursor.step + 1} on, the script's settings hold ({listing(lines, 8)})")
 
     def _end_phase(self) -> None:
         self.inbox.drop_save()

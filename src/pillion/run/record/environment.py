@@ -14,7 +14,7 @@ import xxhash
 
 from pillion.frameworks import registry
 from pillion.run.record.sources import Sources
-from pillion.state import masking
+from pillion.state import masking, overrides
 from pillion.store import files
 
 MAX_DIFF_BYTES = 1 << 20
@@ -22,6 +22,7 @@ MAX_DIFF_BYTES = 1 << 20
 ALLOWED_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE"),
     *("PYTORCH_*ALLOC_CONF", "NCCL_ALGO", "NCCL_PROTO", "*_NUM_THREADS", "PYTHONHASHSEED", "PILLION_RESUME"),
+    *(overrides.ALLOW_CHANGE, overrides.PREFER_SCRIPT),
     *("XLA_FLAGS", "XLA_PYTHON_CLIENT_*", "JAX_PLATFORMS", "JAX_ENABLE_X64", "JAX_DEFAULT_*"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
     *("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_JOB_NODELIST", "SLURM_JOB_PARTITION", "SLURM_RESTART_COUNT"),

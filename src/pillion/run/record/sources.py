@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from pillion import own_code
+from pillion.state import masking
 
 MAX_FILE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 16 << 20
@@ -51,7 +52,7 @@ class Sources:
             if size > MAX_FILE_BYTES or self._size + size > MAX_TOTAL_BYTES:
                 self._left_out.append(name)
                 return
-            data = path.read_bytes()
+            data = masking.mask_source(path.read_bytes())
         except OSError:  # a module whose file is gone, or never existed
             return
         self._size += size

@@ -11,7 +11,7 @@ from typing import Any
 from pillion import console
 from pillion.errors import UsageError
 from pillion.events import End, Event, Position, Start
-from pillion.history import verify
+from pillion.history import fork, verify
 from pillion.plugins.base import Sink
 from pillion.run.options import Options
 from pillion.run.record import naming, sinks
@@ -23,6 +23,7 @@ from pillion.store.journal import Journal, Mark
 _PULSE_EVERY = 0.25
 _POSITION_EVERY = 0.75
 _BEAT_EVERY = 3.0
+_CHANGES = 20
 
 Warn = Callable[[str], None]
 
@@ -109,8 +110,10 @@ class FolderWriter(Writer):
         record, segments = folder.record(), lineage.segments(folder)
         self._previous = segments[-1].start if segments else None
         known = self._previous.config if self._previous else record["config"]
-        changes = configs.check(folder.path, known, options.config, options.allow_change)
-        self._notes += [f"{key}: {configs.show(old)} -> {configs.show(new)}" for key, old, new in changes[:4]]
+        allowed = ("*",) if fork.is_unstarted(record, segments) else options.allow_change
+        changes = configs.check(folder.path, known, options.config, allowed)
+        self._notes += [f"{key}: {configs.show(old)} -> {configs.show(new)}" for key, old, new in changes[:_CHANGES]]
+        self._notes += [f"and {len(changes) - _CHANGES} more"] if len(changes) > _CHANGES else []
         config_changed = bool(configs.changes(record["config"], options.config))
         return {"path": str(folder.path), "id": record["id"], "config_changed": config_changed}
 
