@@ -8,6 +8,7 @@ import pytest
 
 import pillion
 from tests.cli.shell import call
+from tests.history.written import Written
 
 SCRIPT = """
 import argparse, pillion
@@ -60,7 +61,8 @@ def test_a_forks_first_start_takes_any_config_and_its_second_does_not(path, caps
             list(run.steps(config["steps"]))
 
     start(path, out="a", steps=2)
-    assert call("fork", path, fork := path.with_name("fork")).code == 0
+    fork = path.with_name("fork")
+    assert call("fork", path, fork).code == 0
     start(fork, out="b", steps=3)
     assert "(out: 'a' -> 'b'; steps: 2 -> 3)" in capsys.readouterr().err
     with pytest.raises(pillion.ConfigMismatch):
@@ -90,3 +92,10 @@ def test_a_replay_from_before_a_change_names_it(train, monkeypatch):
     result = call("replay", "run", "--step", "3", "--", sys.executable, "train.py", *flags)
     assert result.code == 1 and "not tracked" not in result.out
     assert "lr is 0.25, and was 0.5 (changed at step 5)" in " ".join(result.out.split())
+
+
+def test_show_keeps_the_decimals_of_a_large_value(path):
+    with Written(path) as attempt:
+        attempt.log(1, loss=12345.678, tokens=123456789.0)
+    shown = call("show", path).out.split()
+    assert "12,345.68" in shown and "123,456,789" in shown

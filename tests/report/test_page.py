@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import pillion
-from pillion.events import Audit, End, Media, Notice, Position, RolledBack, Saved, Scores, Skip, Stats
+from pillion.events import Audit, Changed, End, Media, Notice, Position, RolledBack, Saved, Scores, Skip, Stats
 from pillion.history.outline import Outline
 from pillion.report import content, marks
 from pillion.store.folder import RunFolder
@@ -505,3 +505,17 @@ def test_an_output_that_cannot_be_written_is_refused(runs, tmp_path):
     for output, words in ((tmp_path, "is a folder"), (tmp_path / "file" / "report.html", "Could not write")):
         result = call("report", runs, "-o", output)
         assert result.code == 2 and words in result.err
+
+
+def test_the_config_says_which_value_held_from_which_step(visit, path):
+    with Written(path, config={"lr": 0.1, "depth": 2}) as first:
+        first.log(1200, loss=1.0)
+        point = first.resume_point(1200)
+    with Written(path, point, config={"lr": HOSTILE[0], "depth": 2}) as second:
+        second.add(Changed(step=1200, settings={"optimizer.lr": (0.1, 0.01)}))
+    rows = visit(path).locator(".card.settings tr").all_inner_texts()
+    assert [" ".join(row.split()) for row in rows[1:]] == [
+        f"lr 0.1 {HOSTILE[0]} from step 1,201",
+        "optimizer.lr 0.1 0.01 from step 1,201",
+        "depth 2",
+    ]

@@ -102,7 +102,9 @@ def changes(path):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_scheduler_goes_on_as_the_newly_built_one_would(path, name):
+def test_a_scheduler_goes_on_as_the_newly_built_one_would(path, name, long):
+    if not long and name not in ("sequential", "one cycle's peak", "hugging linear"):
+        pytest.skip("only with --long")
     schedule = SCHEDULES[name]
     train(path, 5, build(schedule, 0.1, 8))
     longer = plain(7, build(schedule, 0.1, 12))

@@ -210,7 +210,7 @@ def with_rate(path, rate, steps, edit=lambda run, optimizer: None):
 def test_a_new_learning_rate_is_never_overwritten_silently(path):
     with_rate(path, 0.1, 2)
     for steps, expected in ((4, 0.1), (8, 0.01)):
-        with pytest.warns(pillion.PillionWarning, match="optimizer.lr is 0.1, not 0.01.*run.once"):
+        with pytest.warns(pillion.PillionWarning, match="optimizer.lr is 0.1, not 0.01.*prefer_script"):
             assert with_rate(path, 0.01, steps) == expected
     assert with_rate(path, 0.01, 10) == 0.01
 

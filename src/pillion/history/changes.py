@@ -20,7 +20,7 @@ class Change(NamedTuple):
 
 
 def changes(outline: Outline) -> list[Change]:
-    """In the order of their steps. A start that the next one followed at the same step had no effect, and is left out."""
+    """In the order of their steps. Of several starts at one step, only the last has had an effect."""
     starts = {segment.start.step: table.flattened(segment.start.config) for segment in outline.segments}
     found = [
         Change(step + 1, "config", key, old.get(key), new.get(key))

@@ -54,7 +54,7 @@ def replay(path: Path, step: int, command: Sequence[str], output: Path | None, s
 
 
 def _changes_since(run: History, again: History, start: int, step: int) -> list[str]:
-    """In what the replay was set up otherwise than the run was during these steps."""
+    """The config keys and settings in which the replay differs from the run as it was during these steps."""
     outline = Outline(RunFolder(run.path))
     starts = {each.start.step: each.start.config for each in outline.segments}
     held = [each for at, each in starts.items() if at <= start][-1:]
@@ -92,7 +92,7 @@ def _compare(first: Logged, second: Logged, step: int, changed: list[str]) -> Ve
         ]
         advice = "what follows may not be what happened then; `pillion drill` finds state that is not tracked"
         if changed:
-            advice = f"the config or the settings differ from those of that time: {listing(changed, 4)}"
+            advice = f"{listing(changed, 4)}; give the command of that time, or look for another cause with the drill"
         return Verdict(False, f"step {step} did not reproduce the journal: step {at} differs", [*lines[:4], advice])
     if values := [f"{name} {spelled(new)}" for (at, name), (_, new) in shared.items() if at == step]:
         return Verdict(True, f"step {step} reproduced the journal: {', '.join(values[:4])}", [])

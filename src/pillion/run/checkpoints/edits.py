@@ -85,5 +85,5 @@ def undone(edited: Sequence[str]) -> str:
     return (
         f"The script changed {listing(edited, 4)} between run.track and its first loop, and the resume undid that. "
         "Do set-up, random draws included, before run.track. To give a run that has begun a new setting, build the "
-        'part with it and name that in prefer_script. Make any other edit inside a step, under `if run.once("a name"):`.'
+        'part with it and name that in prefer_script. Make any other edit inside a step, under `if run.once("name"):`.'
     )

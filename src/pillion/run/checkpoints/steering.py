@@ -62,6 +62,7 @@ class Steering:
     def apply(self) -> None:
         """Call it once the newest checkpoint is restored for the last time."""
         tracked = self._tracked
+        self._built = {name: each for name, each in self._built.items() if name in tracked.things}  # not refused
         # A part that was tracked in an earlier phase has its first settings from that phase's checkpoint.
         tracked.first_settings.update({name: dict(self._before[name]) for name in self._built.keys() & self._before})
         if not self._patterns:
