@@ -2,6 +2,7 @@
 
 To pillion, and to nobody else, every tensor says that it is on the device. Kernels run at once, but a copy to the host
 arrives only when the device is waited for or `catch_up` is called. Each wait is noted, with who caused it.
+A copy on a side stream also reads its source only then, so that it sees what the script has written meanwhile.
 """
 
 import contextlib
@@ -9,10 +10,11 @@ import functools
 import sys
 import threading
 import types
+import weakref
 
 import torch
 
-from pillion.frameworks.torch import cuda, mailbox
+from pillion.frameworks.torch import cuda, mailbox, spare
 
 _READS = ("item", "tolist", "cpu", "__bool__", "__int__", "__float__")
 
@@ -46,7 +48,7 @@ class Generator:
 
 
 class Device:
-    """It is also its own one stream, and the runtime."""
+    """It is also each of its streams, and the runtime."""
 
     device = torch.device("cpu")
 
@@ -58,7 +60,15 @@ class Device:
         """The threads that have made a CUDA call."""
         self.last_errors = {}
         """By thread, as CUDA keeps them."""
-        self._copies, self._failure = [], None
+        self.free, self.reserved = 8 << 20, {"current": 0, "peak": 0, "freed": 0}
+        """Of 8 MiB, and as torch's allocator counts. They change only if a test changes them."""
+        self.allocatable = self.free
+        self.blocks = []
+        """The size of each allocation on a side stream, and a weak reference to it."""
+        self.pinned = []
+        """The size of each pinned allocation."""
+        self._copies, self._failure, self._is_on_side_stream = [], None, False
+        self._elsewhere = []
         self._disguise_tensors(patch)
         self._replace_torch_cuda(patch)
 
@@ -66,11 +76,18 @@ class Device:
         while self._copies and not self._failure:
             self._copies.pop(0)()
 
+    def queue(self, kernel):
+        """Work on another stream of the script's, which a copy overtakes unless the whole device is waited for."""
+        self._elsewhere.append(kernel)
+
     def fail(self):
         """A device-side assert: nothing that is still queued happens."""
         self._failure = "CUDA error: device-side assert triggered"
 
-    def synchronize(self, *_):
+    def synchronize(self, whole_device=None):
+        self.catch_up()
+        while whole_device and self._elsewhere:
+            self._elsewhere.pop(0)()
         self._wait("synchronize")
 
     def query(self):
@@ -83,6 +100,18 @@ class Device:
 
     def cudaHostUnregister(self, _):
         return 0
+
+    def empty_cache(self):
+        self._wait("empty_cache")
+        self.reserved["freed"] += 1
+
+    @contextlib.contextmanager
+    def _side_stream(self, _):
+        self._is_on_side_stream = True
+        try:
+            yield
+        finally:
+            self._is_on_side_stream = False
 
     def _call(self, result=None):
         self.callers.add(threading.current_thread().name)
@@ -109,15 +138,25 @@ class Device:
         def copy_(target, source, non_blocking=False):
             if not (non_blocking and _pillion_calls()):
                 return copy(target, source)
-            self._copies.append(self._call(functools.partial(copy, target, source.detach().clone())))
+            source = source.detach() if self._is_on_side_stream else source.detach().clone()
+            self._copies.append(self._call(functools.partial(copy, target, source)))
             return target
+
+        def empty_(*args, pin_memory=False, **options):
+            made = empty(*args, **options)
+            self.pinned += [made.nbytes] * pin_memory
+            if self._is_on_side_stream and not pin_memory:
+                if made.nbytes > self.allocatable:
+                    raise torch.OutOfMemoryError
+                self.blocks.append((made.nbytes, weakref.ref(made.untyped_storage())))
+            return made
 
         for name in _READS:
             patch.setattr(torch.Tensor, name, reader(name, getattr(torch.Tensor, name)))
         patch.setattr(torch.Tensor, "copy_", copy_)
         patch.setattr(torch.Tensor, "is_cuda", property(lambda _: _pillion_calls()))
         patch.setattr(torch.Tensor, "is_cpu", property(lambda _: not _pillion_calls()))
-        patch.setattr(torch, "empty", lambda *args, pin_memory=False, **options: empty(*args, **options))
+        patch.setattr(torch, "empty", empty_)
 
     def _replace_torch_cuda(self, patch):
         """In pillion's modules, through a `torch` of their own."""
@@ -134,11 +173,18 @@ class Device:
             default_generators=[self.generator],
             synchronize=self.synchronize,
             **dict.fromkeys(["cudart", "current_stream", "Stream"], lambda *_: self),
-            **dict.fromkeys(["device", "stream"], contextlib.nullcontext),
+            device=contextlib.nullcontext,
+            stream=self._side_stream,
+            get_allocator_backend=lambda: "native",
+            mem_get_info=lambda _: self._call((self.free, 8 << 20)),
+            memory_stats_as_nested_dict=lambda _: {"reserved_bytes": {"all": dict(self.reserved)}},
+            empty_cache=self.empty_cache,
         )
-        for name in ("cuda", "mailbox", "framework", "hooks"):
+        for name in ("cuda", "mailbox", "spare", "framework", "hooks"):
             patch.setattr(f"pillion.frameworks.torch.{name}.torch", own)
         patch.setattr(torch.backends.cuda, "is_built", lambda: True)
-        patch.setattr(cuda, "_side_stream", functools.cache(cuda._side_stream.__wrapped__))
+        patch.setattr(cuda, "side_stream", functools.cache(cuda.side_stream.__wrapped__))
+        patch.setattr(spare, "_last_blocks", {})
+        patch.setattr(spare, "_SMALLEST_COPY", 1000)
         patch.setattr(mailbox, "_CAPACITY", 4096)
         patch.setattr(mailbox, "_mailbox", functools.cache(mailbox._Mailbox))

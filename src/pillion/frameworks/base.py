@@ -370,6 +370,18 @@ class Framework(ABC):
         """The arrays' bytes, if nothing that the script does can change them. A save then copies them later."""
         return None
 
+    def fit_in_spare(self, arrays: Sequence[Any]) -> list[int]:
+        """The indices of those whose devices have memory to spare for a copy, beyond all that the script has needed."""
+        return []
+
+    def copy_through_spare(self, arrays: Sequence[Any], starts: Sequence[int], memory: Bytes) -> list[Pending]:
+        """Copy the arrays within their devices, and send those copies to their starts in `memory` without a wait.
+
+        The script may then change the arrays. The bytes are there once all the results have been read. Raises
+        MemoryError, with nothing on its way, if the copies cannot be made after all.
+        """
+        raise MemoryError
+
     def channel(self) -> Channel | None:
         """Set once the script has joined other processes."""
         return None

@@ -47,14 +47,24 @@ class Snapshot:
     """Making one is all that a save blocks the loop for. It copies all that this rank holds, and asks no other."""
 
     def __init__(
-        self, parts: Mapping[str, Part], staging: StagingMemory, health: Health, group: Group, *, at_once: bool = False
+        self,
+        parts: Mapping[str, Part],
+        staging: StagingMemory,
+        health: Health,
+        group: Group,
+        *,
+        at_once: bool = False,
+        use_spare: bool = False,
     ) -> None:
-        """With `at_once`, even arrays that cannot change are copied now."""
+        """With `at_once`, even arrays that cannot change are copied now.
+
+        With `use_spare`, those that fit into their device's spare memory are copied there, and reach the host later.
+        """
         self._parts, self._health, self._is_shared = parts, health, group.size > 1
         self._abandoned = threading.Event()
         self._share = Share(parts, group)
         self._files = self._share.files()
-        self._late = _copy(self._files, staging, at_once=at_once)
+        self._late = _copy(self._files, staging, at_once=at_once, use_spare=use_spare)
         self._let_go()
 
     @property
@@ -76,6 +86,8 @@ class Snapshot:
     def contents(self, abandoned: threading.Event) -> Contents:
         """Setting the event makes the write fail soon."""
         self._abandoned = abandoned
+        if self._late:  # here, and not on the writing threads, for which Python would wait as it exits
+            self._late.watch_transfers(abandoned)
         if self._is_shared:
             self._share.leave_to_others(self._checksum)
             self._files = self._share.files()
@@ -162,7 +174,7 @@ def _by_framework(pieces: Sequence[Piece]) -> dict[Framework, list[Piece]]:
     return found
 
 
-def _copy(files: Sequence[File], staging: StagingMemory, *, at_once: bool) -> LateCopies | None:
+def _copy(files: Sequence[File], staging: StagingMemory, *, at_once: bool, use_spare: bool) -> LateCopies | None:
     pieces = [piece for file in files for piece in file.pieces]
     if (room := staging.reserve(shares.lay_out(files), _pin(pieces))) is None:
         return None
@@ -174,13 +186,30 @@ def _copy(files: Sequence[File], staging: StagingMemory, *, at_once: bool) -> La
             piece.value = None
         else:
             others.append(piece)
-    held = _hold(others) if staging.may_copy_late and not at_once else {}
-    _copy_now([each for each in others if each.spec.nbytes and each.start not in held], memory)
+    may_be_late = staging.may_copy_late and not at_once
+    spared = _fit_in_spare(others) if may_be_late and use_spare else {}
+    direct = [each for each in others if each.spec.nbytes and each.start not in spared]
+    held = _hold(direct) if may_be_late else {}
+    _copy_now([each for each in direct if each.start not in held], memory)
     for start in sorted(held):
         late.add(held[start], start)
+    for framework, own in _by_framework(list(spared.values())).items():  # last, or the others would wait for these
+        try:
+            values, starts = [each.value for each in own], [each.start for each in own]
+            late.transfers += framework.copy_through_spare(values, starts, memory)
+        except MemoryError:
+            _copy_now(own, memory)
     for piece in others:
         piece.value = None
     return late
+
+
+def _fit_in_spare(pieces: Sequence[Piece]) -> dict[int, Piece]:
+    """By their places."""
+    found: dict[int, Piece] = {}
+    for framework, own in _by_framework([each for each in pieces if each.spec.nbytes and not each.address]).items():
+        found.update((own[index].start, own[index]) for index in framework.fit_in_spare([each.value for each in own]))
+    return found
 
 
 def _hold(pieces: Sequence[Piece]) -> dict[int, Bytes]:

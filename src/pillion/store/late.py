@@ -7,7 +7,10 @@ import numpy as np
 
 from pillion.errors import StorageError
 from pillion.store.dtypes import Bytes
+from pillion.store.pending import Pending
 from pillion.store.streams import BLOCK
+
+_POLL = 0.002
 
 
 class _Copy:
@@ -50,6 +53,10 @@ class LateCopies:
         self._copies: list[_Copy] = []
         self._ends: list[int] = []
         self.source_changed = False
+        self.transfers: list[Pending] = []
+        """What devices are writing into the memory by themselves."""
+        self.failure: str | None = None
+        """Why one of those will never be whole."""
 
     def add(self, source: Bytes, start: int) -> None:
         for at in range(0, source.size, BLOCK):
@@ -57,8 +64,26 @@ class LateCopies:
             self._ends.append(start + at + block.size)
             self._copies.append(_Copy(self._memory[start + at : self._ends[-1]], block))
 
+    def watch_transfers(self, abandoned: threading.Event) -> None:
+        """On the save's thread, which must not ask a device. It learns of a failure when the training thread does."""
+        while not all(each.is_safe_to_read() for each in self.transfers):
+            if abandoned.wait(_POLL):
+                return
+        self.finish_transfers()
+
+    def finish_transfers(self) -> None:
+        """Afterwards no device writes to the memory. Two threads may call it at once."""
+        for each in self.transfers:
+            try:
+                each.read()
+            except Exception as error:
+                self.failure = str(error).partition("\n")[0] or repr(error)
+        self.transfers = []
+
     def read(self, start: int, stop: int) -> Bytes:
         """That stretch of the memory, with all copies into it made."""
+        if self.transfers or self.failure:
+            raise StorageError(f"A checkpoint was dropped, since the state did not leave its device ({self.failure}).")
         first, last = bisect.bisect_right(self._ends, start), bisect.bisect_left(self._ends, stop)
         for each in self._copies[first : last + 1]:
             if not each.make():

@@ -61,6 +61,10 @@ class StagingMemory:
         self._touched = max(self._touched, size)
         return self._memory, self._late
 
+    def finish_transfers(self) -> None:
+        """On the training thread, before it waits for a save: no other can find out that a device has failed."""
+        self._late.finish_transfers()
+
     def release(self) -> None:
         self._settle()
         if self._unpin:
@@ -99,8 +103,9 @@ class StagingMemory:
             self._unpin = pin(self._memory)
 
     def _settle(self) -> None:
+        self.finish_transfers()
         self._late.drop()
-        self.may_copy_late &= not self._late.source_changed
+        self.may_copy_late &= not (self._late.source_changed or self._late.failure)
         if self._toucher:
             self._stop_touching.set()
             self._toucher.join()

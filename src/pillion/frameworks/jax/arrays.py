@@ -23,6 +23,9 @@ def raw(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if is_key(array) else array
 
 
+copy_on_device = jax.jit(jnp.copy)
+
+
 def describe(array: jax.Array) -> ArraySpec:
     if isinstance(array, jax.core.Tracer):
         raise Untrackable("is a tracer. Call pillion outside jit, on what the jitted function returns")

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from pillion.frameworks.base import CPU, Framework, Path, Shard, careful_norm, spread
-from pillion.frameworks.jax import arrays, internals
+from pillion.frameworks.jax import arrays, internals, spare
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
@@ -26,6 +26,8 @@ class Jax(Framework):
 
     describe = staticmethod(arrays.describe)
     build = staticmethod(arrays.build)
+    fit_in_spare = staticmethod(spare.fitting)
+    copy_through_spare = staticmethod(spare.copy_out)
 
     def is_array(self, value: Any) -> bool:
         return str(type(value).__module__).startswith("jax") and isinstance(value, jax.Array)
@@ -111,16 +113,13 @@ class _PendingScalar(Pending):
     __slots__ = ("_array",)
 
     def __init__(self, array: jax.Array) -> None:
-        self._array = _copy(array)  # the next step may donate the original
+        self._array = arrays.copy_on_device(array)  # the next step may donate the original
 
     def ready(self) -> bool:
         return bool(self._array.is_ready())
 
     def read(self) -> float:
         return float(self._array.item())
-
-
-_copy = jax.jit(jnp.copy)
 
 
 @functools.lru_cache(1024)

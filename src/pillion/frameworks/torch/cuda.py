@@ -10,6 +10,8 @@ import torch
 from pillion.store.dtypes import Bytes
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
+_LARGEST_PINNED = 256 << 20
+"""torch keeps a pinned block for each power of two that it was asked for, so twice this much can stay pinned."""
 
 
 def pin(device: torch.device, memory: Bytes) -> Callable[[], None]:
@@ -37,7 +39,7 @@ def pin(device: torch.device, memory: Bytes) -> Callable[[], None]:
 @contextlib.contextmanager
 def side_streams(devices: Collection[torch.device]) -> Iterator[None]:
     """Run copies after all work that is queued on each device, and wait for them at the end."""
-    streams = [_side_stream(device) for device in devices]
+    streams = [side_stream(device) for device in devices]
     with contextlib.ExitStack() as stack:
         for stream in streams:
             torch.cuda.synchronize(stream.device)  # the script may have written its state on any stream
@@ -48,8 +50,16 @@ def side_streams(devices: Collection[torch.device]) -> Iterator[None]:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def upload_buffer(like: torch.Tensor) -> torch.Tensor:
+    """Host memory to fill the tensor from. For CUDA it is pinned, and torch's allocator reuses it for the next one."""
+    if like.is_cuda and like.nbytes <= _LARGEST_PINNED:
+        with contextlib.suppress(RuntimeError):  # with none to be had, the copy is just slower
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu")
 
 
 def is_capturing() -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pillion.frameworks import binning
 from pillion.frameworks.base import CPU, Framework, FrameworkHooks, Shard, Slot, spread
-from pillion.frameworks.torch import cuda, distributed, mailbox, norms, reductions, tensors
+from pillion.frameworks.torch import cuda, distributed, mailbox, norms, reductions, spare, tensors
 from pillion.frameworks.torch.hooks import TorchHooks
 from pillion.frameworks.torch.loader import LoaderAdapter
 from pillion.frameworks.torch.modules import ModuleAdapter
@@ -43,6 +43,8 @@ class Torch(Framework):
     build = staticmethod(tensors.build)
     overwrite = staticmethod(tensors.overwrite)
     copy_out = staticmethod(tensors.copy_out)
+    fit_in_spare = staticmethod(spare.fitting)
+    copy_through_spare = staticmethod(spare.copy_out)
 
     def is_array(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)

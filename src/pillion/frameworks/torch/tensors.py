@@ -169,17 +169,20 @@ def _fill(tensor: torch.Tensor, saved: SavedArray, offset: tuple[int, ...] | Non
         saved.read_into(to_numpy(tensor), offset)
         torch.autograd.graph.increment_version(tensor)
     else:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        host = cuda.upload_buffer(tensor)
         saved.read_into(to_numpy(host), offset)
         tensor.detach().copy_(host)
 
 
 def copy_out(arrays: Sequence[torch.Tensor], targets: Sequence[Bytes]) -> None:
     with torch.no_grad(), cuda.side_streams({array.device for array in arrays if array.is_cuda}):
-        for array, target in zip(arrays, targets, strict=True):
-            if array.element_size() == 1 and array.dtype is not torch.bool:
-                array = array.view(torch.uint8)  # not every one-byte type has a copy kernel
+        for array, target in zip(map(copyable, arrays), targets, strict=True):
             from_bytes(target, array.dtype, array.shape).copy_(array, non_blocking=array.is_cuda)
+
+
+def copyable(array: torch.Tensor) -> torch.Tensor:
+    """Not every one-byte type has a copy kernel."""
+    return array.view(torch.uint8) if array.element_size() == 1 and array.dtype is not torch.bool else array
 
 
 def as_float64(tensor: torch.Tensor) -> NDArray[np.float64]:

@@ -73,6 +73,8 @@ class Saver:
         self.serial = 0
         """Saves begun in this attempt."""
         self.health, self.clock = Health(self.resumed_from, self.group.rank), SaveClock(time.monotonic(), 0.0)
+        self.may_use_spare = False
+        """Whether the loop has run for long enough to show how much of a device's memory it leaves."""
         self.retry_at, self._backoff = math.inf, 0.0
         self._abandoned = threading.Event()
         self._thread: threading.Thread | None = None
@@ -85,7 +87,7 @@ class Saver:
 
     def save(self, kind: Kind, labels: Mapping[str, Any] | None = None) -> None:
         """Returns as soon as the state is copied."""
-        self._write(self.copy(kind, labels))
+        self._write(self.copy(kind, labels, use_spare=self.may_use_spare))
         if kind == "resume":
             self.retry_at = math.inf
 
@@ -95,6 +97,7 @@ class Saver:
         labels: Mapping[str, Any] | None = None,
         *,
         is_tentative: bool = False,
+        use_spare: bool = False,
         step: int | None = None,
     ) -> PendingSave:
         """Waits for the save in flight, whose memory this one reuses. A tentative one may never be written."""
@@ -115,8 +118,9 @@ class Saver:
             needs=[phase.checkpoint for phase in cursor.phases if phase.checkpoint],
         )
         with files.without_collection():
+            parts = self.run_state.encode(kind)
             copied = snapshot.Snapshot(
-                self.run_state.encode(kind), self.staging, self.health, self.group, at_once=is_tentative
+                parts, self.staging, self.health, self.group, at_once=is_tentative, use_spare=use_spare
             )
         if is_tentative and not copied.copied:  # the script goes on before this one is written
             copied.spill(self.pruner.root)
@@ -178,6 +182,7 @@ class Saver:
 
     def wait(self) -> None:
         if self._thread:
+            self.staging.finish_transfers()
             self._thread.join()
             self._thread = None
 
@@ -208,6 +213,7 @@ class Saver:
             thread.start()
             self._thread = thread
         except RuntimeError:  # no thread is to be had
+            self.staging.finish_transfers()
             self._commit(save)
         if not save.snapshot.copied:
             self.wait()

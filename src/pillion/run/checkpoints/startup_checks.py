@@ -37,6 +37,7 @@ class StartupChecks:
         parts = self._tracked.encode()
         self._devices.begin_loop(parts)
         self._saver.health.note_initial(parts)
+        self._saver.may_use_spare = False
         self._first_step = self._marked_at = self._cursor.step
         self._marks, self.review_at = _marks(parts, sampled=True), self._first_step + _REVIEWS[0]
         if not self._first_step:  # a resumed run saves later, and its restore has had the memory until now
@@ -49,6 +50,7 @@ class StartupChecks:
         done, parts = self._cursor.step - self._first_step, self._tracked.encode()
         self.review_at = next((self._first_step + steps for steps in _REVIEWS if steps > done), math.inf)
         size = self._saver.prepare(parts)
+        self._saver.may_use_spare = done >= _REVIEWS[1]
         if done == _REVIEWS[0]:
             self._devices.after_first_step(parts)
             if not self._saver.group.rank and (message := grace.shortfall(self._saver.pruner.root, size)):
