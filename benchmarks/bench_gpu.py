@@ -22,7 +22,7 @@ SIZES = sized({"124M": (12, 768, 3), "1.3B": (24, 2048, 1)}, {"tiny": (1, 64, 1)
 """Layers, width, and the rounds of each measurement."""
 NEVER = 10**9
 WARM_UP = 20
-"""Steps, by whose end pillion has looked the script over and has its staging memory."""
+"""Steps, by whose end pillion has looked the script over, has its staging memory, and may use spare memory."""
 
 
 class Layer(nn.Module):
@@ -98,13 +98,33 @@ def one_copy(trainer):
     return (clock() - began) * sum(each.nbytes for each in tensors) / source.nbytes
 
 
-def pillion_saves(trainer, path, steps, rounds):
+def ballast():
+    """Fills the device up to what pillion leaves alone, so that a save finds no spare memory."""
+    free, total = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
+    return torch.empty(max(free - total // 10, 0), dtype=torch.uint8, device=DEVICE)
+
+
+def forget_memory():
+    """pillion leaves room for the process's peak, which here may be that of an earlier measurement."""
+    gc.collect()
+    if DEVICE == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def pillion_saves(trainer, path, steps, rounds, *, is_full=False):
     """The seconds of each round. The first is left out, as it is for DCP: both pin their memory in it."""
-    seconds = []
+    seconds, held = [], []
+    forget_memory()
     with silenced(), new_run(path) as run:
         run.track(**trainer.parts)
-        for step in run.steps((rounds + 1) * (steps + 1)):
-            number, place = divmod(step, steps + 1)
+        for step in run.steps(WARM_UP + (rounds + 1) * (steps + 1)):
+            if step < WARM_UP:
+                trainer.step()
+                continue
+            if is_full and not held:
+                held.append(ballast())
+            place = (step - WARM_UP) % (steps + 1)
             if place == 0:
                 run.save()
                 began = clock()
@@ -112,7 +132,7 @@ def pillion_saves(trainer, path, steps, rounds):
             trainer.step()
             if place == steps:
                 seconds.append(clock() - began)
-                while not any(each.step > number * (steps + 1) for each in pillion.open(path).checkpoints()):
+                while not any(each.step > step - steps for each in pillion.open(path).checkpoints()):
                     time.sleep(0.05)
     return seconds[1:]
 
@@ -143,8 +163,11 @@ def saves(name, shape, rounds, folder):
     plain = min(trainer.seconds_for(steps) for _ in range(3))
     with scratch() as elsewhere:
         peer = dcp_saves(trainer, elsewhere, steps, rounds)
+    with scratch() as elsewhere:
+        without_room = pillion_saves(trainer, elsewhere, steps, rounds, is_full=True)
     seconds = {
         "pillion": pillion_saves(trainer, folder / "run", steps, rounds),
+        "pillion on a full device": without_room,
         "torch.save": [
             trainer.seconds_for(steps, lambda: torch.save(trainer.state(), folder / "state.pt")) for _ in range(rounds)
         ],
@@ -160,9 +183,7 @@ def resumes(name, shape, rounds, folder):
     """From building the model to the end of the second step, with the files in the page cache."""
 
     def measured(start):
-        gc.collect()
-        if DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+        forget_memory()
         began = clock()
         figures = {"seconds": start(Trainer(*shape)) - began}
         return figures | ({"peak": torch.cuda.max_memory_allocated()} if DEVICE == "cuda" else {})

@@ -130,6 +130,10 @@ class Saved(Event):
     seconds: float
 
 
+ONLY_ROUNDING = "the resumed steps differ by as little as rounding"
+"""Begins the message of an `Audit` that is neither exact nor a failure."""
+
+
 @dataclass(slots=True, kw_only=True)
 class Audit(Event):
     """How the steps that a resume computed again compare with their first values."""

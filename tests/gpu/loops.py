@@ -121,9 +121,9 @@ def graphed(run, here, *, captured):
     recorded = capture() if captured == "after track" else recorded
     for step in run.steps(STEPS):
         here(step)
-        inputs.normal_()
         if captured == "in the loop" and (recorded is None or step in (2, 5)):  # the second is during a save
             recorded = capture()
+        inputs.normal_()
         recorded[0].replay()
         run.log(loss=recorded[1])
     return model

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pillion
+from pillion.cli import show
 from pillion.events import Audit
 from pillion.frameworks import repeatable
 from pillion.run.checkpoints.rounding import Rounding
@@ -82,6 +83,17 @@ def test_rounding_gets_one_calm_line_in_a_runs_life(path, capsys):
         cut_short(path, 18, jitter(size))
     assert capsys.readouterr().err.count("differ by as little as rounding: at step 11, loss is 0.69999993") == 1
     assert [(each.exact, each.step) for each in audits(path)] == [(False, 11)]
+
+
+@pytest.mark.parametrize(("size", "colour"), [(1e-7, "dim"), (1e-2, "red")])
+@pytest.mark.filterwarnings("ignore:The resume is not exact")
+def test_only_more_than_rounding_is_shown_as_a_failure(path, monkeypatch, size, colour):
+    for each in (0, size):
+        cut_short(path, 18, jitter(each))
+    cells, cell = [], show.cell
+    monkeypatch.setattr(show, "cell", lambda *given, **named: cells.append(given) or cell(*given, **named))
+    show.command(str(path))
+    assert ("audit", colour) in cells
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,10 @@ def _attempts(attempts: list[dict[str, Any]]) -> list[Text]:
 
 
 def _events(found: dict[str, Any]) -> list[Text]:
-    events = [(each, cell("audit", "green" if each["exact"] else "red"), each["message"]) for each in found["audits"]]
+    events = [
+        (each, cell("audit", "green" if each["exact"] else "dim" if each["only_rounding"] else "red"), each["message"])
+        for each in found["audits"]
+    ]
     events += [(each, cell("warning", "yellow"), each["message"]) for each in found["notices"]]
     events += [
         (each, cell("rollback", "yellow"), f"to step {each['to_step']:,}: {each['reason']}")

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from pillion.errors import warn
-from pillion.events import Audit, Notice, Position, RolledBack, Scores, Skip
+from pillion.events import ONLY_ROUNDING, Audit, Notice, Position, RolledBack, Scores, Skip
 from pillion.history import goodput, table
 from pillion.history.columns import E
 from pillion.history.interest import ranked
@@ -39,7 +39,10 @@ def details(outline: Outline) -> dict[str, Any]:
         "config": outline.config,
         "metrics": metrics,
         "history": [dataclasses.asdict(each) for each in attempts],
-        "audits": _of_all_attempts(outline, attempts, Audit),
+        "audits": [
+            each | {"only_rounding": each["message"].startswith(ONLY_ROUNDING)}
+            for each in _of_all_attempts(outline, attempts, Audit)
+        ],
         "notices": _of_all_attempts(outline, attempts, Notice)[-_NOTICES:],
         "rollbacks": [dataclasses.asdict(each) for each in outline.events(RolledBack)],
         "skips": {"count": len(skips), "last": [dataclasses.asdict(each) for each in outline.events(Skip, last=5)]},

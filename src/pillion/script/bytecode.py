@@ -144,6 +144,18 @@ def accesses(code: types.CodeType) -> list[Access]:
 
 
 @functools.lru_cache(1024)
+def recorded(code: types.CodeType) -> frozenset[Access]:
+    """Those inside `with torch.cuda.graph(...)`, which take effect when the graph is replayed."""
+    found: set[Access] = set()
+    for call in (each for each in accesses(code) if each.how == "call" and each.path[-2:] == ("cuda", "graph")):
+        # A block is what its handler covers, which begins right after the call.
+        later = [each for each in dis.Bytecode(code).exception_entries if each.start > call.offset]  # type: ignore[attr-defined]
+        end = max((each.end for each in later if each.target == later[0].target), default=0)
+        found.update(each for each in accesses(code) if call.offset < each.offset < end)
+    return frozenset(found)
+
+
+@functools.lru_cache(1024)
 def idle_reads(code: types.CodeType) -> frozenset[Access]:
     """Those whose value goes nowhere but into what is printed or logged, or back into the same variable by `+=`."""
     listed = accesses(code)

@@ -87,9 +87,11 @@ class Flow:
         """What that code reads first, what it may write, and what it always does."""
         self._read: set[Key] = set()
         self._written: set[Key] = set()
-        self._calls_left, self._is_past_head = _MOST_CALLS, False
+        self._read_at_replay: set[Key] = set()
+        """By a CUDA graph that has been captured. Its inputs can be filled after that."""
+        self._calls_left, self._is_past_head, self._is_recorded = _MOST_CALLS, False, False
         always = self._follow(scope, span, assigned, is_looping=False)
-        return self._read, self._written, always
+        return self._read | self._read_at_replay, self._written, always
 
     def _follow(self, scope: _Scope, loop: Loop | None, assigned: Assigned, *, is_looping: bool) -> Assigned:
         """Through one round of a loop, or else a whole call. An inner `for` is taken to run at least once."""
@@ -109,7 +111,9 @@ class Flow:
                 continue
             if isinstance(each, Access):
                 repeats = is_looping or any(inner.first <= each.offset <= inner.last for inner in inner_loops)
-                now = self._access(scope, each, now, repeats)
+                was_recorded = self._is_recorded
+                self._is_recorded |= each in bytecode.recorded(scope.code)
+                now, self._is_recorded = self._access(scope, each, now, repeats), was_recorded
             elif isinstance(each, Inner):
                 free = each.code.co_freevars
                 closure = _Scope(each.code, scope.globals, _only(scope.values, free), _only(scope.keys, free))
@@ -146,7 +150,9 @@ class Flow:
         if how == "assign" and self._is_past_head and not rest and key not in assigned and self._steers_data(values):
             how = "update"  # the next pass reads it, out of sight
         read = [*holders, key] if how in ("read", "call", "update") else holders
-        self._read.update(each for each in read if each and each not in assigned)
+        (self._read_at_replay if self._is_recorded else self._read).update(filter(None, set(read) - assigned))
+        if access.path[-1] == "replay":
+            self._read, self._read_at_replay = self._read | (self._read_at_replay - assigned), set()
         if how in ("read", "call") and access not in bytecode.idle_reads(scope.code):
             self.used.update(filter(None, keys))
         if key and how == "update" and access.how != "call" and holders and holders[0] and not rest:
@@ -156,6 +162,8 @@ class Flow:
             self.collected.update({key} - assigned)
         elif key and how not in ("read", "call"):
             self._written.add(key)
+            if self._is_recorded and key in self._read_at_replay:  # the graph itself carries it on
+                self._read.add(key)
             assigned |= {key}
         if function:
             return self._call(self._scope_for(function, receiver, scope), assigned, is_looping=is_looping)

@@ -36,8 +36,9 @@ function historyCard(run) {
       ),
     ),
   );
+  const auditTone = (audit) => (audit.exact ? "good" : audit.only_rounding ? "faint" : "bad");
   const events = [
-    ...run.audits.map((each) => [each, each.exact ? "good" : "bad", "Audit", each.message]),
+    ...run.audits.map((each) => [each, auditTone(each), "Audit", each.message]),
     ...run.notices.map((each) => [each, "warn", "Warning", each.message]),
     ...run.rollbacks.map((each) => [each, "undo", "Rollback", `To step ${count(each.to_step)}: ${each.reason}`]),
     ...run.skips.map((each) => [each, "warn", "Skip", skipText(each)]),

@@ -3,8 +3,9 @@
 const MOST_SCORES = 6; // until the reader asks for all
 
 function auditOf({ audits }) {
-  const failed = audits.find((audit) => !audit.exact);
+  const failed = audits.find((audit) => !audit.exact && !audit.only_rounding);
   if (failed) return el("span.bad", `✕ differs at step ${count(failed.step)}`);
+  if (audits.some((audit) => audit.only_rounding)) return el("span", "≈ differs by rounding only");
   const steps = audits.reduce((sum, audit) => sum + audit.steps, 0);
   return audits.length ? el("span.good", `✓ ${plural(steps, "step")} reproduced exactly`) : el("span.faint", "–");
 }

@@ -11,7 +11,7 @@ from typing import Any
 
 from pillion import console, errors
 from pillion.clocks import is_measured
-from pillion.events import Audit, End, Metrics, Stats
+from pillion.events import ONLY_ROUNDING, Audit, End, Metrics, Stats
 from pillion.frameworks import repeatable
 from pillion.history.columns import Columns
 from pillion.run.checkpoints.devices import Devices
@@ -27,8 +27,6 @@ MAX_EVENTS = 20_000
 
 _BOOKKEEPING = ("lr/", "update/", "progress/")
 """What the default plugins log. That it agrees proves nothing about the weights."""
-_ROUNDING = "the resumed steps differ by as little as rounding"
-"""Begins that verdict's message, by which later attempts know that it has been given."""
 
 
 def same(first: float, second: float) -> bool:
@@ -89,7 +87,7 @@ class Auditor:
     def _report(self, verdict: Audit | None) -> None:
         if verdict:
             self._journal.append(verdict)
-            if not verdict.message.startswith(_ROUNDING):
+            if not verdict.message.startswith(ONLY_ROUNDING):
                 (console.say if verdict.exact else errors.warn)(verdict.message)
             elif not any(map(_has_told_of_rounding, self._earlier_journals)):
                 console.say(verdict.message)
@@ -127,7 +125,7 @@ class Auditor:
             return self._differs(self._rounding.first_step, self._first_difference)
         if self._rounding:
             message = (
-                f"{_ROUNDING}: {self._first_difference}. Kernels that are not repeatable do that, and would hide a "
+                f"{ONLY_ROUNDING}: {self._first_difference}. Kernels that are not repeatable do that, and would hide a "
                 "loss of state that small. `pillion drill -- <your command>` looks for one, and "
                 "pillion.deterministic() makes the kernels repeatable."
             )
@@ -180,7 +178,7 @@ def _difference(step: int, name: str, before: float, now: float) -> str:
 def _has_told_of_rounding(journal: Path) -> bool:
     try:
         columns = Columns(journal)
-        return any(each.message.startswith(_ROUNDING) for each in columns.events(Audit, columns.places(Audit)[0]))
+        return any(each.message.startswith(ONLY_ROUNDING) for each in columns.events(Audit, columns.places(Audit)[0]))
     except errors.PillionError:
         return False
 
