@@ -98,8 +98,8 @@ def test_what_does_not_fit_beside_the_scripts_peak_is_copied_at_once(device, pat
 
 
 def test_no_memory_is_taken_in_a_loops_first_steps(device, path):
-    for steps in (SETTLED + 3, SETTLED + 6):
-        train(path, saves=(steps - 4,) if steps < 20 else (steps - 1,), steps=steps)
+    train(path, saves=(SETTLED - 1,), steps=SETTLED + 3)
+    train(path, saves=(SETTLED + 5,), steps=SETTLED + 6)  # nor after a resume
     assert len(saved_steps(path)) >= 3 and device.blocks == []
 
 
@@ -111,7 +111,7 @@ def test_a_refused_allocation_only_makes_the_save_wait(device, path):
 
 def test_a_cached_block_is_used_again_and_given_back_when_the_device_fills_up(device, path):
     def each_step(run, state):
-        device.free = {SETTLED: LEFT_FREE, SETTLED + 1: LEFT_FREE - 1}.get(run.step, device.free)
+        device.free = {SETTLED: LEFT_FREE - 1, SETTLED + 1: LEFT_FREE // 4}.get(run.step, device.free)
 
     train(path, each_step, saves=range(SETTLED, SETTLED + 4), steps=SETTLED + 4)
     assert len(device.blocks) == 2 and device.waits.count("empty_cache") == 1

@@ -83,7 +83,7 @@ def test_the_script_takes_the_memory_back_during_the_transfer(tmp_path):
 
 
 def on_a_full_device(path):
-    with mock.patch.object(torch.cuda, "mem_get_info", lambda _: (1 << 30, 80 << 30)):
+    with mock.patch.object(torch.cuda, "mem_get_info", return_value=(1 << 30, 80 << 30)):
         return train(path)
 
 

@@ -48,7 +48,7 @@ def _room(device: torch.device) -> int:
     (free, total), reserved = torch.cuda.mem_get_info(device), _reserved(device)
     room = free - (reserved["peak"] - reserved["current"]) - int(total * _LEFT_FREE)
     if (last := _last_blocks.get(device)) and last.freed == reserved["freed"]:
-        if room >= 0:
+        if room >= -total * _LEFT_FREE / 2:  # not 0, which the allocator's rounding of the block can cross
             return max(room, last.size)
         torch.cuda.empty_cache()  # the script or a neighbour has grown since
         del _last_blocks[device]
