@@ -99,10 +99,12 @@ def graphed(run, here, *, captured):
         optimizer.step()
         return loss.detach()
 
+    output = torch.zeros(())
+    on_a_cpu = types.SimpleNamespace(replay=lambda: (optimizer.zero_grad(), output.copy_(update()))), output
+
     def capture():
         if not IS_CUDA:
-            loss = torch.zeros(())
-            return types.SimpleNamespace(replay=lambda: (optimizer.zero_grad(), loss.copy_(update()))), loss
+            return on_a_cpu
         optimizer.zero_grad()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             time.sleep(1)  # as for a large model, so that each of pillion's threads has a turn
