@@ -99,10 +99,12 @@ def graphed(run, here, *, captured):
         optimizer.step()
         return loss.detach()
 
+    output = torch.zeros(())
+    on_a_cpu = types.SimpleNamespace(replay=lambda: (optimizer.zero_grad(), output.copy_(update()))), output
+
     def capture():
         if not IS_CUDA:
-            loss = torch.zeros(())
-            return types.SimpleNamespace(replay=lambda: (optimizer.zero_grad(), loss.copy_(update()))), loss
+            return on_a_cpu
         optimizer.zero_grad()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             time.sleep(1)  # as for a large model, so that each of pillion's threads has a turn
@@ -121,9 +123,9 @@ def graphed(run, here, *, captured):
     recorded = capture() if captured == "after track" else recorded
     for step in run.steps(STEPS):
         here(step)
-        inputs.normal_()
         if captured == "in the loop" and (recorded is None or step in (2, 5)):  # the second is during a save
             recorded = capture()
+        inputs.normal_()
         recorded[0].replay()
         run.log(loss=recorded[1])
     return model
