@@ -123,6 +123,16 @@ def goes_on_with_a_larger_budget(folder, name):
     assert outcome.value == harness.reference(partial(script, max_steps=7)).state
 
 
+def goes_on_when_a_notebook_calls_it_again(folder, name):
+    def cells(run, here):
+        with pytest.raises(pillion.Paused):
+            SIMPLE[name][0](run, lambda place: place in ("step 2", "batch 0.1") and run.pause())
+        return SIMPLE[name][0](run, here)
+
+    outcome = harness.attempt(cells, folder)
+    assert (outcome.value, outcome.warnings) == (harness.reference(SIMPLE[name][0]).state, []), outcome.output
+
+
 def skips_no_sample_by_loading_it(folder, name, batches):
     """Batches of one sample, in order."""
     notes, size = folder / "loaded", batches + 6

@@ -79,6 +79,7 @@ def test_a_resume_loads_none_of_the_skipped_samples(check, name, long):
     [
         "computes_steps_twice_to_the_same_effect",
         "goes_on_with_a_larger_budget",
+        "goes_on_when_a_notebook_calls_it_again",
         "works_with_the_plugins",
         "stops_when_a_plugin_says_so",
         "guards_its_updates",

@@ -93,6 +93,8 @@ class Tracked:
         """Since the pass began. What the head assigned before that, such as a constant, must not be written to."""
         self._first_ids: dict[str, dict[Path, int]] = {}
         self.of_plugins: set[str] = set()
+        self.of_trainer: set[str] = set()
+        """The parts that `run.fit` has tracked, and tracks anew if a notebook calls it again."""
         self._as_built: set[str] = set()
         self._plain_types: set[type] = set()
         self._hooks: dict[str, FrameworkHooks] = {}

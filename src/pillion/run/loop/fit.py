@@ -31,6 +31,7 @@ class Fit:
         self._loop, self._view, self.cursor = loop, loop.view, loop.state.cursor
         self.tracked, self.ranks, self.resumed = loop.tracked, ranks, loop.view.resumed
         self.run_id, self.is_over = loop.view.id, False
+        self._scripts_own = self.tracked.things.keys() - self.tracked.of_trainer
         self._fetches: Fetches | None = None
         self._is_spent = False
         """Whether the data of this epoch has ended."""
@@ -41,10 +42,13 @@ class Fit:
 
     def track(self, **things: Any) -> None:
         known = self.tracked.things
-        if taken := [name for name in things.keys() & known.keys() if not _stands_for(known[name], things[name])]:
+        if taken := [
+            name for name in things.keys() & self._scripts_own if _inner(known[name]) is not _inner(things[name])
+        ]:
             raise UsageError(f"run.fit saves a part named {listing(taken)}. Track yours under another name.")
         # The script's own `model=pillion.trainable(model)` stays.
-        self._loop.resume.track({name: each for name, each in things.items() if type(known.get(name)) is not Trainable})
+        self._loop.resume.track({name: each for name, each in things.items() if name not in self._scripts_own})
+        self.tracked.of_trainer.update(things.keys() - self._scripts_own)
 
     def begin(self, *, steps: int | None, epochs: int | None) -> None:
         self.is_over = not self._loop.begin_loop(Budget("epochs", steps, epochs))
@@ -100,7 +104,5 @@ class Fit:
                 each.hand_back(after_head=after_head)
 
 
-def _stands_for(known: Any, new: Any) -> bool:
-    """In a notebook, it may also be what an earlier `run.fit` of this run has tracked."""
-    inner = [each.model if type(each) is Trainable else each for each in (known, new)]
-    return inner[0] is inner[1] or type(known) is TrainerPart
+def _inner(thing: Any) -> Any:
+    return thing.model if type(thing) is Trainable else thing

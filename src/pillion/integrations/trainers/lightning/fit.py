@@ -31,10 +31,8 @@ def fit(driver: Driver, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if driver.resumed and call.arguments.get("ckpt_path") is not None:
         console.say("the run has a resume point, so ckpt_path is not loaded")
         call.arguments["ckpt_path"] = None
-    if (
-        getattr(getattr(trainer.strategy, "cluster_environment", None), "auto_requeue", False)
-        and trainer.is_global_zero
-    ):
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    if getattr(cluster, "auto_requeue", False) and trainer.is_global_zero:
         console.say("a signal pauses the run, and Lightning does not requeue the job: see SLURM in pillion's manual")
     without_folder: list[Any] = []
 

@@ -33,12 +33,8 @@ def fit(driver: Driver, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     with Patches() as patches:
         internals.Loops(driver, trainer, lambda: _things(driver, trainer)).attach(patches)
         result = trainer.train(**kwargs)
-    best = trainer.state.best_global_step
-    if (
-        trainer.args.load_best_model_at_end
-        and best not in (None, trainer.state.global_step)
-        and trainer.args.should_log
-    ):
+    best = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
+    if best not in (None, trainer.state.global_step) and trainer.args.should_log:
         console.say(f"the trainer has gone back to step {best}. The run ends on its last step; KeepBest keeps the best")
     return result
 

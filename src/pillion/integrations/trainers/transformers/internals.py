@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -155,17 +155,20 @@ class Loops:
         return control
 
     def _log(self, on_log: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any, **more: Any) -> Any:
-        """The run has its own count of epochs. It leaves out what only the trainer's loggers can take."""
-        numbers = {name: each for name, each in logs.items() if name != "epoch" and _is_number(each)}
-        (self._driver.score if self._is_evaluating else self._driver.log)(numbers)
+        if not self._is_evaluating:
+            self._driver.log(_numbers(logs))
         return on_log(args, state, control, logs, **more)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before, self._is_evaluating = self._is_evaluating, True
+        """It scores what is returned, since a subclass may log on one rank only, and a score needs all."""
+        is_nested, self._is_evaluating = self._is_evaluating, True
         try:
-            return evaluate(*args, **kwargs)
+            metrics = evaluate(*args, **kwargs)
         finally:
-            self._is_evaluating = before
+            self._is_evaluating = is_nested
+        if not is_nested:
+            self._driver.score(_numbers(metrics or {}))
+        return metrics
 
     def _end(self, finalize: Callable[..., Any], trial: Any, samples: int, start_time: float) -> Any:
         state = self._trainer.state
@@ -207,5 +210,7 @@ class _Loader:
         return self._batches()
 
 
-def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not isinstance(value, str) and not getattr(value, "shape", ())
+def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The run has its own count of epochs, and leaves the rest to the trainer's loggers."""
+    numbers = {name: each for name, each in logs.items() if hasattr(each, "__float__") and name != "epoch"}
+    return {name: each for name, each in numbers.items() if not getattr(each, "shape", ())}
