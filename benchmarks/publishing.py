@@ -1,4 +1,4 @@
-"""The results as one table, for the terminal and for docs/performance.md, and as a plot."""
+"""The results as a full table for the terminal and benchmarks/README.md, and a short one with a plot for the manual."""
 
 import functools
 import importlib.metadata
@@ -14,6 +14,20 @@ from rich.table import Table
 BEGIN, END = "<!-- make bench writes from here -->", "<!-- to here -->"
 HEADLINES = {"checkpoint": "torch.save", "step": "Ignite", "guards": "`get_total_norm`"}
 """The README shows the first row of these scripts, each beside one peer."""
+SHORT = {
+    "checkpoint": ["Save GPT-2", "The same: until durable", "The same: verified restore", "Save 10,000 tensors"],
+    "checkpoint_jax": ["Save GPT-2"],
+    "resume": ["Resume GPT-2"],
+    "ranks": ["Save "],
+    "trainers": ["Lightning: save", "Trainer: save"],
+    "step": ["An empty step"],
+    "logging": ["Log 10 floats"],
+    "transformer": ["A small transformer with a batch of 12"],
+    "guards": ["`run.check`"],
+    "seek": ["Resume at batch"],
+    "reading": ["Read one metric"],
+}
+"""For each script, how the rows begin that docs/performance.md shows."""
 ORDER = "checkpoint resume ranks step logging transformer trainers guards capture seek reading growth".split()  # noqa: SIM905
 HEADINGS = ("Work", "pillion", "The machine's limit", "Beside it", "Target")
 PACKAGES = (
@@ -54,15 +68,39 @@ def print_table(results):
     Console(markup=False, width=max(Console().width, 160)).print(table)
 
 
-def markdown(results):
-    rows, lines = rows_of(results), [HEADINGS, ["---"] * len(HEADINGS)]
+def table_of(headings, lines):
+    return "\n".join(f"| {' | '.join(line)} |" for line in [headings, ["---"] * len(headings), *lines])
+
+
+def full_table(results):
+    rows, lines = rows_of(results), []
     for name, own in results.items():
         lines += [[f"**`{name}`**", *[""] * 4], *(map("<br>".join, cells(row)) for row in own if "figures" in row)]
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines).replace("MISSED", "**missed**")
+    table = table_of(HEADINGS, lines).replace("MISSED", "**missed**")
     machines = "; and on ".join(dict.fromkeys(row["machine"] for row in rows))
     profiles = "\n".join(f"- {show_profile(row)}" for row in rows_of(results, "parts"))
+    return "\n\n".join([f"{tally(rows)} Measured on {machines}.", table, "### Profiles", profiles])
+
+
+def short_rows(results):
+    rows = ((row, tuple(beginnings)) for name, beginnings in SHORT.items() for row in results.get(name, []))
+    return [row for row, beginnings in rows if "figures" in row and row["work"].startswith(beginnings)]
+
+
+def short_table(results):
+    """Medians alone, each beside the fastest peer's and the machine's limit."""
+    rows, lines = short_rows(results), []
+    for row in rows:
+        medians = {name: figure["median"] for name, figure in row["figures"].items()}
+        fastest = min(peers_in(row), key=medians.get, default=None)
+        peer, limit = (
+            f"{name}: {show(medians[name], row['unit'])}" if name else "" for name in (fastest, row["limit"])
+        )
+        lines.append([row["work"], show(medians[row["subject"]], row["unit"]), peer, limit])
+    table = table_of(("Work", "pillion", "The fastest peer", "The machine's limit"), lines)
+    machines = ", and on ".join(dict.fromkeys(row["machine"].partition(" with ")[0] for row in rows))
     picture = "![Each peer's time, and the machine's limit, as a multiple of pillion's](performance.svg)"
-    return "\n\n".join([f"{tally(rows)} Measured on {machines}.", picture, table, "### Profiles", profiles])
+    return "\n\n".join([table, f"Measured on {machines}.", picture])
 
 
 def headlines(results):
@@ -124,9 +162,12 @@ def plot(rows, path):
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
+PAGES = {"benchmarks/README.md": full_table, "docs/performance.md": short_table, "README.md": headlines}
+
+
 def publish(results, root):
-    for page, text in (("docs/performance.md", markdown(results)), ("README.md", headlines(results))):
+    for page, text_of in PAGES.items():
         before, marked, rest = (root / page).read_text().partition(BEGIN)
         if marked:
-            (root / page).write_text(f"{before}{BEGIN}\n\n{text}\n\n{END}{rest.partition(END)[2]}")
-    plot(rows_of(results), root / "docs/performance.svg")
+            (root / page).write_text(f"{before}{BEGIN}\n\n{text_of(results)}\n\n{END}{rest.partition(END)[2]}")
+    plot(short_rows(results), root / "docs/performance.svg")

@@ -32,9 +32,9 @@ def test_a_failure_loses_no_row_and_only_leaves_the_others(suite, tmp_path):
     for folder in ("benchmarks", "docs"):
         (tmp_path / folder).mkdir()
     shutil.copy(ROOT / "benchmarks/measuring.py", tmp_path / "benchmarks")
-    page, readme = tmp_path / "docs/performance.md", tmp_path / "README.md"
-    for each in (page, readme):
-        each.write_text(f"Above\n{suite.publishing.BEGIN}\nstale\n{suite.publishing.END}\nBelow\n")
+    page, readme = tmp_path / "benchmarks/README.md", tmp_path / "README.md"
+    for each in suite.publishing.PAGES:
+        (tmp_path / each).write_text(f"Above\n{suite.publishing.BEGIN}\nstale\n{suite.publishing.END}\nBelow\n")
     for name in ("step", "other"):
         (tmp_path / f"benchmarks/bench_{name}.py").write_text(SCRIPT.format(2, True))
     suite.main([], tmp_path)
@@ -56,10 +56,31 @@ def test_a_real_script_runs(suite):
     assert finished and [row["unit"] for row in rows] == ["s", "B"] * 3
 
 
+def recorded():
+    return json.loads((ROOT / "benchmarks/results.json").read_text())
+
+
 def test_the_docs_show_what_was_recorded_and_nothing_else(suite):
-    kept = ROOT / "benchmarks/results.json"
-    shown = (ROOT / "docs/performance.md").read_text().split(suite.publishing.BEGIN)[1].split(suite.publishing.END)[0]
-    nothing = "No figures are recorded. Run `make bench`."
-    assert shown.strip() == (
-        suite.publishing.markdown(json.loads(kept.read_text())).strip() if kept.exists() else nothing
-    )
+    for page, text_of in suite.publishing.PAGES.items():
+        shown = (ROOT / page).read_text().split(suite.publishing.BEGIN)[1].split(suite.publishing.END)[0]
+        assert shown.strip() == text_of(recorded()).strip(), page
+
+
+def test_no_renamed_row_has_left_the_short_table(suite):
+    for name, rows in recorded().items():
+        for beginning in suite.publishing.SHORT.get(name, []):
+            assert sum("figures" in row and row["work"].startswith(beginning) for row in rows) == 1, beginning
+
+
+def test_the_short_table_has_the_trainers_saves_and_the_full_one_all_their_rows(suite):
+    figures = {
+        name: {"median": median, "spread": [median, median], "samples": 1}
+        for name, median in {"pillion": 2, "its own save": 9, "another": 12}.items()
+    }
+    row = {"unit": "s", "subject": "pillion", "limit": None, "targets": [], "machine": "a CPU", "figures": figures}
+    saves = [f"{name}: save GPT-2 with Adam, loop blocked" for name in ("Lightning", "Trainer")]
+    works = [*saves, "Trainer: a step of a tiny model"]
+    results = {"trainers": [row | {"work": work} for work in works]}
+    short, full = suite.publishing.short_table(results), suite.publishing.full_table(results)
+    assert re.findall(r"^\| (.*) \| 2 s \| its own save: 9 s \|", short, re.MULTILINE) == saves
+    assert all(f"| {work} |" in full for work in works)
