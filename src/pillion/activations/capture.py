@@ -51,6 +51,15 @@ def capture(_: type, mapping: Mapping[str, Any] | None = None, /, **values: Any)
     """Record arrays, or trees of them, as `scope/name`. A function is called only if its name is wanted.
 
     Does nothing outside `capturing` and the steps that the `Capture` plugin picks, so it can stay in a model.
+
+    - A value keeps its dtype. A tree stays one value and comes back as a tree; a dataclass or a module in it comes back
+      as a dict.
+    - Capturing from a GPU waits for the device. Capture is off in forked children, such as loader workers.
+    - Under activation checkpointing, a recomputed value is recorded again. `jax.vmap` records one value for each item,
+      and `torch.vmap` one for the batch.
+    - A JAX function that was compiled ahead of time with `.lower().compile()` records nothing.
+    - In a process with several JAX devices, the calls inside one jitted function are recorded in any order. A name that
+      is used twice there gets a warning.
     """
     if not _RECORDERS:
         return
@@ -112,6 +121,16 @@ def capturing(
 
     `include` and `exclude` are globs on the full name. With `model`, the outputs of its submodules are recorded too,
     under their dotted names.
+
+    In the globs, `*` crosses `/` and `.`. Each thread has its own scopes. Blocks can nest. One that records nothing
+    says so, and lists the names that it saw.
+
+    A submodule's name takes no scope, and no `module.` or `_orig_mod.` from a wrapper. Parts of an output that cannot
+    be stored, such as a cache object, become `None`.
+
+    PyTorch modules get forward hooks, and Flax Linen modules an interceptor. For Flax NNX and Equinox, `__call__` is
+    wrapped on the model's classes until the block ends. Under `jit`, any model of the same class then counts as that
+    model.
     """
     folder = files.local(path)
     models = {} if model is None else {"": model}

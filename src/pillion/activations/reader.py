@@ -25,6 +25,7 @@ def open_captures(path: str | os.PathLike[str], *, framework: str | None = None)
     """Map each captured name to its values in call order. `path` is the folder given to `capturing`, or a run.
 
     Arrays are read when asked for, and come in the framework that made them, or as `framework="numpy"` asks.
+    Where their framework is not installed, they come as NumPy arrays.
     """
     if framework is not None and not registry.installed(framework):
         raise UsageError(f"framework must be one of {listing(registry.NAMES)} and installed, not {framework!r}.")

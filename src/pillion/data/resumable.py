@@ -27,6 +27,8 @@ def resumable(data: Iterable[T], *, repeat: bool = False) -> "Resumable[T]":
 
     It gives the same items and draws the same random numbers as `data`. With `repeat=True` it is an endless iterator,
     like `while True: yield from data`, and calls a sampler's `set_epoch` before each pass.
+
+    A resumable has one place in its data, so `iter()` ends the pass before. For two passes at once, make two.
     """
     passes.require_iterable(data, "pillion.resumable")
     return (SizedResumable if hasattr(type(data), "__len__") else Resumable)(for_batches(data), repeat)

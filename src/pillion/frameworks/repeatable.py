@@ -26,6 +26,13 @@ def deterministic(seed: int | None = None) -> None:
     """Ask PyTorch and XLA for repeatable kernels, and with a `seed`, seed Python, NumPy and PyTorch.
 
     Call it once, at the top of the script. It imports no framework, and says so if one has already started.
+
+    - Ranks that should draw differently need a seed each.
+    - For PyTorch it sets `torch.use_deterministic_algorithms(True)` and `CUBLAS_WORKSPACE_CONFIG`, and turns off
+      cuDNN's benchmark. An operation that has no repeatable kernel raises. To only be warned, call torch's function
+      with `warn_only=True`.
+    - For JAX it adds `--xla_gpu_deterministic_ops=true` to `XLA_FLAGS`.
+    - cuDNN's recurrent dropout is reseeded at each step of a run.
     """
     global _is_on
     if seed is not None:

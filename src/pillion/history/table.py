@@ -24,6 +24,14 @@ def table(*runs: find.Pattern | Iterable[find.Pattern]) -> list[dict[str, Any]]:
     Give runs, folders with runs below them, or globs. A row has `path`, `id`, `status`, `step`, `attempts`, `started`,
     `updated`, `seconds` and `goodput`; `config.<key>`; each metric's last value under its own name; and `min.<name>`
     and `max.<name>` for each score.
+
+    - `started` and `updated` are the Unix times of the first and the last event, and `seconds` is the wall time of all
+      attempts.
+    - The config is flattened with dots, and a score's extremes leave out NaN. What a run lacks is `None`.
+    - A metric that could be taken for another column, such as `step`, becomes `last.step`.
+
+    It also takes lists, and searches a folder four levels down. A glob that matches nothing gives an empty list, and a
+    plain path without a run raises. Among several runs, one that cannot be read is left out with a warning.
     """
     patterns = [each for given in runs for each in _patterns(given)]
     # A glob that matches nothing yet is an empty table. A path that was spelled out must be there.

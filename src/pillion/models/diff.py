@@ -66,6 +66,14 @@ def diff(a: Any, b: Any, *, part: str | None = None, at: At = "latest") -> Diff:
 
     A side is a config, a model, or the path of a config file, a safetensors file, a checkpoint or a run. `part`
     narrows a checkpoint to one part, and `at` picks a run's checkpoint.
+
+    What is compared depends on the sides:
+
+    - Configs, or JSON, TOML or YAML files: their values. The other side can also be a run or a model file.
+    - Models, trees, safetensors files: their arrays, and the configs of two model files.
+    - Checkpoints: the step and all tracked parts, but not global generators, modes or gradients.
+    - Runs: their configs, and their checkpoints at `at`. For metrics, use `pillion compare`.
+    - A model and a checkpoint or run: the part `model` or `params`, or `part`.
     """
     return despite_pruning(lambda: _diff(a, b, part, at))
 

@@ -53,6 +53,15 @@ def export(model: Any, path: str | os.PathLike[str], *, example: Any, format: st
 
     `format` is "onnx" or "torch.export" for a PyTorch module, and "savedmodel" or "jax.export" for a JAX callable; by
     default it follows from the suffix. `example` is a batch: one argument, a tuple of them, or a dict of keywords.
+
+    In `example`, every array whose first dimension has the length of the first array's gets a batch dimension of any
+    size. In JAX the model is any callable on a batch: an NNX module, `jax.vmap(eqx.nn.inference_mode(model))` or
+    `lambda x: apply(params, x)`. Its weights become constants, which limits a SavedModel to 2 GB.
+
+    The model is exported in eval mode, and its modes and the global generators are put back. The export is then loaded
+    and run on the example, on one item, and on two more than the example has. Integers must be equal. Floats may differ
+    by 1e-4 of their size plus 1e-4 of the output's typical magnitude, or by 8 epsilons for 16-bit types. PyTorch's TF32
+    is off during the check. On a mismatch, `export` raises and writes nothing, and an older file at the path stays.
     """
     target = path_of(path)
     framework = "torch" if is_module(model) else "jax"

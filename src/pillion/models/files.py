@@ -27,6 +27,12 @@ def save_model(path: str | os.PathLike[str], model: Any, *, config: Any = None, 
     """Write a module or a tree of arrays as one safetensors file that describes itself.
 
     `config` is what the constructor takes, by default `model.config`. `records` is free-form, such as final scores.
+
+    Equal saves are byte-identical, and DDP and `torch.compile` wrappers are taken off. For Flax Linen, save the
+    variables as a tree.
+
+    With several ranks, save on the main one. A model that is sharded over ranks goes through a checkpoint and
+    `pillion bundle`.
     """
     description: dict[str, Any] = {}
     if is_module(model):
@@ -93,6 +99,16 @@ def load_model(path: str | os.PathLike[str], cls: type | None = None) -> Any:
 
     If the class has a class method `adapt_saved(config, weights, info)`, it is called first and returns the config
     and the weights to use. A tree of arrays that was saved without a class comes back as that tree.
+
+    Without that hook, `cls` must be the saved class or a subclass of it. The file is verified, tied weights come back
+    tied, PyTorch's own load hooks run, and the global generators stay as they were. The constructor decides what it is
+    passed:
+
+    - `(config: SomeType)`: that dataclass, pydantic model, named tuple, namespace or mapping, with nested configs,
+      enums, tuples, paths and dtypes restored. A function or class is rebuilt only where it is the field's default.
+    - `(config)`: its `config_class` for a Hugging Face model, else a dict whose entries are attributes too.
+    - `(in_features, out_features)`: the config's entries as keywords.
+    - with a required `key` or `rngs`: also a JAX key or `nnx.Rngs`.
     """
     with format.opened(path_of(path)) as file:
         info, stored, description = _info(file), file.stored(), file.description or {}

@@ -58,7 +58,30 @@ def load_weights(
     unchanged.
 
     `rename` turns the source's names into the target's: a mapping of prefixes, or a function of a name. None in place
-    of the new one leaves the weight out.
+    of the new one leaves the weight out. Of several prefixes, the longest counts.
+
+    - A damaged, truncated or newer file is an error, and so is a pickle. Files of other tools have no checksum, so only
+      their size is checked.
+    - What the model itself accepts is listed in the result: a name that its load hook does without, and the head in a
+      file for its base model.
+    - A module's load hooks see the saved names, so older files load as they do in PyTorch. Where the names or shapes
+      differ, the hooks first run on a copy of that module, on the CPU.
+    - The target keeps its sharding too. Where its types round the weights, a line says so. Meta-device and lazy
+      parameters are materialised on the CPU.
+    - A line names the buffers that no state dict has, which stay as they are. On the meta device, such a buffer is
+      filled from a checkpoint. From other sources it is missing, as is a meta tensor in a plain attribute.
+    - A tied weight needs only one of its names in the source. Different values for tied names are a mismatch.
+
+    By source:
+
+    - Of a run or a checkpoint, only the files of `part` are read. If a live run prunes the checkpoint meanwhile, the
+      next one is taken.
+    - What `save_pretrained` wrote (the folder, its file or its index) is converted as `from_pretrained` converts it. A
+      folder with both one file and shards is refused, since one of them is stale.
+    - A PEFT adapter's folder fills the model's active adapter, and the base stays. Another `lora_alpha` or the like
+      gets a warning.
+    - A folder of `torch.distributed.checkpoint` or Orbax is refused by name. Restore it with its own library, and pass
+      the result to `save_model`.
     """
     with contextlib.ExitStack() as stack:
         stored = despite_pruning(lambda: stack.enter_context(sources.opened(source, part, at)))

@@ -15,6 +15,8 @@ from pillion.plugins.watcher import Name
 class Average(Plugin):
     """Score or log the mean of the metrics that match `of`, at each step that has them all. One NaN makes it NaN.
 
+    `of` is a glob or a list of them. The mean waits for every matching name that has been seen so far.
+
     >>> plugin = Average(into="val/mean_loss", of="val/*/loss")
     """
 

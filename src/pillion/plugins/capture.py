@@ -20,6 +20,9 @@ Globs = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isi
 class Capture(Plugin):
     """Turn capture on for some steps. Read them with `pillion.open_captures(run.path).at(step)`.
 
+    Only the step itself is captured, not an evaluation between steps. A step that a resume computes again shows once.
+    Only the main rank captures. If the disk is full, the plugin warns and training goes on.
+
     >>> Capture(every=500, include=["blocks.*.attention"])
     Capture(every=500, include=('blocks.*.attention',), exclude=())
     """

@@ -20,6 +20,24 @@ _SHARE_OF_TIME = 0.01
 class Checkpoint(Plugin):
     """Save resume points on a schedule. On by default.
 
+    The newest `keep` of them stay, and old ones go only after a new one is durable. The end of a loop and a pause save
+    with or without this plugin.
+
+    A save on a GPU goes through the device's spare memory, except in the first 16 steps after a loop begins or resumes,
+    and at a pause or the end of a loop, which wait for the disk anyway. This has not run on a real GPU.
+
+    - With PyTorch on CUDA, the loop waits for all queued work, on any stream, and for the copy within the device. Spare
+      memory is what is free with the script at its peak, less an eighth of the device; under another allocator than
+      torch's default one there is none. It goes back to torch's cache before the next step, and torch takes it from
+      there when the script runs short. A save that finds less than half of that eighth left empties the cache.
+    - With JAX, the loop waits for the copies to be dispatched, and the first time compiled. Spare memory is half of
+      what XLA's pool has never needed, which is little with `XLA_PYTHON_CLIENT_PREALLOCATE=false`. It goes back to the
+      pool when the transfer ends.
+
+    The copy counts towards `torch.cuda.max_memory_allocated()` and JAX's `peak_bytes_in_use`, and torch's cache shows
+    in `nvidia-smi`. JAX cannot take a copy back: work that starts during the transfer, and needs far more memory than
+    any before it, has less room. If the device fails during the transfer, that checkpoint is dropped.
+
     >>> Checkpoint(every=["1 epoch", "10 min"], keep=2)
     Checkpoint(every=['1 epoch', '10 min'], keep=2, keep_every=None)
     """

@@ -16,6 +16,8 @@ from pillion.plugins.watcher import Mode, Name, Watcher
 class EarlyStopping(Watcher):
     """Stop at the `patience`-th score in a row that is no better than the best.
 
+    With optax, `min_lr` needs `optax.inject_hyperparams`.
+
     >>> plugin = EarlyStopping(metric="val/loss", mode="min", patience=5, min_delta=1e-3)
     """
 

@@ -18,6 +18,22 @@ from pillion.plugins.watcher import Name
 class EMA(Plugin):
     """Keep a float32 average of a tracked model, which only real updates move. It is saved as the part `ema`.
 
+    The average starts from the weights before the first step, and is held in float32 (float64 stays so). Float buffers
+    are averaged, and other buffers are copied. It is the part `ema`, with the keys of the model's part; a second `EMA`
+    is `ema2`.
+
+    `of` names a module, an NNX object or a tree of arrays; of a Flax `TrainState`, the `params` are averaged. Only real
+    updates move the average: in PyTorch the steps of the tracked optimizers that train the model, wrapped or not, and
+    otherwise any step that changes the parameters.
+
+    Inside `with ema.applied():` the tracked model has the average for its weights; in JAX, read it from the namespace.
+    The block holds a copy of the live weights, on the CPU with `offload`. Before the first loop it applies the saved
+    average, if there is one.
+
+    `checkpoint.labels["scored"]` of a best checkpoint is `"ema"` for a score given inside such a block, or first after
+    one, and otherwise `"live"`. Load the part `ema` for the first kind, and the model's own for the second. To rank
+    both, score them in separate calls.
+
     >>> ema = EMA(decay=0.999, warmup=True)
     """
 

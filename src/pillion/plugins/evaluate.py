@@ -24,6 +24,12 @@ from pillion.store import limits
 class Evaluate(Plugin):
     """Call `fn()` and score what it returns, if anything. Generators and train/eval modes are left as they were.
 
+    It is called at a boundary, and its scores go under `prefix`. `fn` sets eval mode and turns off gradients itself. An
+    interval in minutes falls on other steps in another run, and so does whatever acts on its scores.
+
+    If `fn` swaps PyTorch weights in and out, as a schedule-free optimizer's `eval()` and `train()` do, a best
+    checkpoint holds those that the model ran with. Where that cannot be told, a warning says so.
+
     >>> plugin = Evaluate(fn=lambda: {"loss": [0.5, 0.3]}, every=["1 epoch", "10 min"])
     """
 

@@ -39,7 +39,25 @@ class _Step:
 
 @plugin("finite_check")
 class FiniteCheck(Plugin):
-    """Fail `run.check` on a non-finite loss or gradient, and raise `Diverged` if that goes on. On by default."""
+    """Fail `run.check` on a non-finite loss or gradient, and raise `Diverged` if that goes on. On by default.
+
+    - A failed check names the tensors in a `skip` event of the journal. `Diverged` prints the command that replays the
+      first bad step.
+    - A weight, buffer or moment that has turned non-finite raises `Diverged`. It looks for those at the first failed
+      check of a streak, and in each checkpoint.
+    - An overflow under a tracked `GradScaler` is skipped without a warning. Overflows count as bad once the scale is
+      down to 1, or after 40 in a row.
+    - A gradient that is missing, or one and the same number throughout, at each of the first 20 checks gets one
+      warning.
+
+    Modules say which arrays are weights. Without a module, every tracked float array is one, except running totals and
+    best scores: a lone number, or an array under a name of its own beside a larger tree. A number or a matrix for which
+    an optimizer keeps a moment is always a weight. So track a vector that may hold NaN as `s.per_class`, not inside a
+    tree.
+
+    A NaN input ruins BatchNorm's running statistics in the forward pass, before any check. That is a divergence, and
+    `Rollback` recovers from it.
+    """
 
     patience: PositiveInt = 10
     """Bad steps in a row that end the run. A step whose logged `loss` is not finite counts too."""

@@ -22,7 +22,30 @@ _SHARE = 0.002
 
 @plugin("forgotten_state")
 class ForgottenState(Plugin):
-    """Warn, by name, of state that the loop carries from step to step and that is not tracked. On by default."""
+    """Warn, by name, of state that the loop carries from step to step and that is not tracked. On by default.
+
+    It looks at the script's local and global variables, and at the attributes of its own objects, such as `self`. It
+    warns of:
+
+    - an untracked optimizer, scheduler, scaler, module, metric, generator, iterator, environment or replay buffer that
+      changes;
+    - an array that a step reads before it assigns it, such as `hidden` or a prefetched batch;
+    - a tracked name that the loop binds to something else, and a copy of a model that is taken after `track`;
+    - a tracked module that gains or loses a parameter or buffer inside the loop, as by pruning;
+    - `zip`, `islice` or `enumerate` around a pillion loop. A count that is only printed gets a plain line.
+
+    A plain line also names a number that a step reads before it assigns it, such as `best_loss`, and text or a growing
+    list of numbers that the loop does more with than print, unless it is a clock's. At a resume it reports as lost any
+    of all these, and any array that the loop only reads, that is not what it was at the checkpoint. It says nothing of
+    an array that is overwritten before it is read, a list that is only printed, or a progress bar.
+
+    It looks when a loop begins, after each of the first four steps and then at doubling gaps, between epochs, and at
+    each resume point. After step 32, a look that would take over 0.2% of the time is left out. So what first moves late
+    is named late, at the next save at the latest. A look calls none of the script's methods, draws no random number,
+    and after the first step waits for a device only at a save. Rank 0 alone looks.
+
+    It samples 32 elements of an array, and reads the script's bytecode to tell what a step reads first.
+    """
 
     ignore: tuple[str, ...] = ()
     """Globs of names that the warnings give, such as `scheduler` or `self.meters*`."""

@@ -18,6 +18,9 @@ from pillion.plugins.view import RunView
 class Histograms(Plugin):
     """Log a histogram of each weight tensor as `weight/histogram/<path>`.
 
+    CUDA tensors are binned on their device and others on the host, one at a time, so narrow `include` for a model with
+    billions of parameters.
+
     >>> Histograms(every="1 epoch", include="model.head.*").bins
     64
     """

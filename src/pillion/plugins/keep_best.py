@@ -19,6 +19,15 @@ Rank = tuple[float, int]
 class KeepBest(Watcher):
     """Keep the `k` best checkpoints by a score. It ranks against what is on disk, so a kill cannot lose one.
 
+    `mode` is `"min"` or `"max"`, here and in `EarlyStopping`. The state is copied inside `run.score`, so a `best`
+    checkpoint holds the weights that earned its score. It is written in the background. Scores that are not finite
+    never rank, and of equal scores the earlier wins. Several `KeepBest` plugins share a checkpoint where they can, and
+    the first decides what `at="best"` means.
+
+    A `metric` that looks like a slip for a name that was seen raises at the next boundary, with a list of the names.
+    Any other that never comes gets a warning, after 20 scores or at the end of the run. The same holds for
+    `EarlyStopping` and `StopIf`.
+
     >>> plugin = KeepBest(metric="val/loss", mode="min", k=2)
     """
 

@@ -24,6 +24,8 @@ class MetricsTable(Sink):
     """After each epoch, print each metric's mean and each score, with the change since the epoch before.
 
     What follows the last whole epoch, which is everything in a run without epochs, is printed at the end.
+
+    An epoch that was resumed is covered whole, up to the journal's last 200,000 events.
     """
 
     include: str | list[str] | None = None

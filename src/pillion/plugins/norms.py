@@ -28,6 +28,13 @@ class Norms(Plugin):
 
     Gradients are read at `run.check`, or else as a PyTorch optimizer steps, and without the loss scale.
 
+    A tensor's metrics are `grad/norm/<path>` and so on.
+
+    - Call `run.check` before clipping, or pass it `grad_norm=`.
+    - In JAX, pass the gradients as `run.check(loss, of=grads)`, or only their norm with `grad_norm=`.
+    - Weights are parameters: buffers, running statistics and optimizer state are left out, and tied tensors count once.
+      In JAX, every other floating-point array that is tracked counts as a weight.
+
     >>> Norms(every=1, per_tensor=False, weights=False).norm
     2
     """

@@ -33,6 +33,9 @@ _BAR_WIDTH = 20
 class Progress(Sink):
     """A live bar if standard error is a terminal, and otherwise plain lines. On by default.
 
+    The bar makes way for `print` and `logging`, and honours `NO_COLOR`. Plain lines come on the schedule and at the
+    end. Control characters are spelled out. `include` can also name what monitors record, such as `lr/*`.
+
     >>> Progress(every=100, include=["loss", "val/*"]).bar
     True
     """

@@ -22,6 +22,23 @@ class Rollback(Plugin):
     Data, generators, the step and the schedule go on, past the bad batches. Anchors are resume points at fixed steps
     and at the start of each loop, so that neither a kill nor a timed save can change the outcome.
 
+    It restores at the next boundary, and writes a `rollback` event. These go back:
+
+    - weights, buffers, optimizer moments and their bias-correction count, and the loss scale;
+    - what an optimizer's steps write into its `param_groups`, such as Prodigy's step size;
+    - a module's plain attributes, if one has turned non-finite;
+    - the EMA, the spike window and the count of `EarlyStopping`;
+    - in JAX, each float array of a part that has any that is not a scalar;
+    - any other float array that is not finite.
+
+    These go on: random keys, schedulers, learning rates, optax's schedule counts, what the script writes into
+    `param_groups`, a module's other attributes (such as a metric's totals), plain values, integer arrays, train/eval
+    modes, best checkpoints and metrics. Gradients that were being accumulated in PyTorch are dropped.
+
+    No anchor is taken while steps are bad, and the last two stay on disk, whatever `Checkpoint(keep=...)` says. If the
+    very next step is bad again, the next rollback takes the anchor before. The loop runs at most `FiniteCheck`'s
+    `patience` steps ahead of its device, so that the outcome does not depend on timing.
+
     >>> plugin = Rollback(every=500, max_times=3)
     """
 

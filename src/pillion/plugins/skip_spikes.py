@@ -17,6 +17,12 @@ SKIPS = "guard/skips"
 class SkipSpikes(Plugin):
     """Fail `run.check` on a gradient norm above a fixed or a rolling bound. Logs its count as `guard/skips`.
 
+    - The rolling bound applies once there are 16 norms, or a full window. The deviation is taken as at least 5% of the
+      mean.
+    - A spike enters the window as the bound. It does not hide the next spike, and a lasting rise is soon accepted.
+    - Each `of=` given to `run.check` has its own window, so a GAN's two networks do not mix.
+    - Check before you clip, or pass `grad_norm=clip_grad_norm_(...)`. All plugins share one computation of the norm.
+
     >>> plugin = SkipSpikes(sigmas=6, window=128)
     """
 

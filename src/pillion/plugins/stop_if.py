@@ -16,6 +16,9 @@ GRADIENT_NORM = "grad/norm"
 class StopIf(Watcher):
     """End the run when a logged or scored metric stays beyond a bound.
 
+    It reads a logged metric at the end of its step, and so waits for the device. It measures `grad/norm` at
+    `run.check`, or as a PyTorch optimizer steps.
+
     >>> plugin = StopIf(metric="grad/norm", above=1e3, times=5, fail=True)
     """
 

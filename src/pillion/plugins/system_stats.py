@@ -19,7 +19,18 @@ _GIB = 1 << 30
 
 @plugin("system_stats")
 class SystemStats(Plugin):
-    """CPU and memory of the process and its children, and GPU use where nvidia-ml-py is installed. On by default."""
+    """CPU and memory of the process and its children, and GPU use where nvidia-ml-py is installed. On by default.
+
+    - `system/cpu_percent`, `system/memory_gib`: the process's percent of one core since the last sample, and its
+      resident memory.
+    - `system/children`, `system/children_cpu_percent`, `system/children_memory_gib`: all its descendants, such as
+      loader workers. Memory that they share counts once for each.
+    - `system/host_memory_percent`: the whole machine.
+    - `system/gpu0/percent`, `/memory_gib`, `/watts`, `/celsius`: each NVIDIA GPU in `CUDA_VISIBLE_DEVICES`, whoever
+      uses it. Needs `pillion[gpu]`.
+
+    Samples are taken off the training thread.
+    """
 
     every: Every = "15 s"
     """A last sample is taken as the run ends."""

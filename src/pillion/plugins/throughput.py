@@ -23,6 +23,34 @@ _DEEPEST = 4
 class Throughput(Plugin):
     """Step times, data wait, items per second, epochs, learning rates, updates and the loss scale. On by default.
 
+    Beside its schedule, it records counts at step 1 and times at the end of the run. Counts never follow the clock, so
+    kills do not move them.
+
+    The times:
+
+    - `time/step_p50`, …: seconds a step, over the last `window` steps. A step includes fetching its data and any save
+      that blocks it, but not an epoch's head or tail.
+    - `time/steps_per_s`, `time/items_per_s`: over the steps since the last record. A batch has as many items as its
+      first array is long, or else one.
+    - `time/data_wait`, `time/data_share`: seconds a step that `run.batches` waited for data, and their share of the
+      step.
+    - `time/epoch`: seconds for an epoch, head and tail included. An epoch that a resume entered halfway has none.
+
+    The counts:
+
+    - `progress/epoch`: the fractional epoch. Only whole ones if the data has no length.
+    - `lr/<optimizer>`, `lr/<optimizer>/<group>`: the rate that an update used; in PyTorch, the first update after each
+      record. An optax state has it only under `optax.inject_hyperparams`.
+    - `update/count/<optimizer>`, `update/micro_steps`: real updates so far, against batches. Skipped updates and
+      overflows do not count. In JAX, for `optax.MultiSteps`.
+    - `update/loss/<optimizer>`: at each update that took several steps, the mean of their logged `loss`. Under
+      `accumulate=k`, `loss` itself is that mean.
+    - `update/loss_scale`: at each change of a tracked `GradScaler`'s scale. It goes straight to the journal, and
+      plugins hear of it only if one of them names it as its `metric`.
+
+    `<optimizer>` is the name that it is tracked under. On a GPU, steps are timed on the host, which can run a few steps
+    ahead of the device: the rates are right, and single step times may not be.
+
     >>> Throughput(every=100, percentiles=[50, 100]).window
     1000
     """

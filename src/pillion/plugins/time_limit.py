@@ -22,6 +22,16 @@ _STATE_PER_WEIGHT = 4
 class TimeLimit(Plugin):
     """Pause so early that the last save is durable when `after` has passed since this start.
 
+    `after` is a number of seconds, a `timedelta`, or text such as `"3h 50min"` or `"03:50:00"`.
+
+    It counts from the start of the `Run` in this process. It pauses when what is left might not hold another step and
+    two saves, going by the longest so far, and up to 30 s to exit. Each start takes at least one step.
+
+    With "slurm", it reads the job's end from `SLURM_JOB_END_TIME`, or else from `scontrol`. With `requeue`, the main
+    rank calls `scontrol requeue` once the pause is durable, and not after a pause for another reason, such as
+    `scancel`. A task of an array requeues only itself. SLURM answers a requeue with SIGTERM, so sinks such as `Mirror`
+    have the site's `KillWait` (30 s by default) to finish.
+
     >>> plugin = TimeLimit(after="3h 50min")
     >>> plugin = TimeLimit(after="slurm", requeue=True)
     """

@@ -28,6 +28,9 @@ class Watchdog(Plugin):
 
     It reports each stall once. On several ranks, it says which is behind.
 
+    `after` is a duration, as for `TimeLimit`. With `exit` there is no last save. It is a Python thread, so it misses a
+    hang in native code that holds the GIL.
+
     >>> plugin = Watchdog(after="10 min")
     """
 

@@ -47,6 +47,20 @@ class Run:
 
     The tracked parts that match a glob in `prefer_script` resume with the settings that the script now builds them
     with, such as a new learning rate or a longer schedule, and keep their progress.
+
+    - An optimizer, or the state of `optax.inject_hyperparams`, takes the settings that the script has changed, and
+      keeps its moments. Its scheduler follows a new rate, named or not.
+    - A scheduler of torch or transformers keeps only its count of steps: it goes on as the newly built one would.
+    - `ReduceLROnPlateau` and `GreedyLR` take the changed settings. They keep their counts, and their cuts as a factor
+      on the new rate.
+    - Of a number, or a dict of them, the changed ones are taken.
+
+    The run then saves at once. An unchanged script resumes exactly, with or without the option. A new rate is refused
+    where two schedulers have stepped one optimizer, or where the scheduler is no `LRScheduler` or is built between two
+    phases. Set it inside a step then, under `if run.once("a name"):`.
+
+    `PILLION_ALLOW_CHANGE` and `PILLION_PREFER_SCRIPT` are lists with commas that add to the two arguments. They do not
+    change which folder `Run.for_config` chooses.
     """
 
     def __init__(

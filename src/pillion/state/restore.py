@@ -1,4 +1,11 @@
-"""Puts saved values into live objects in two steps: plan everything, which may refuse, and only then change it."""
+"""Puts saved values into live objects in two steps: plan everything, which may refuse, and only then change it.
+
+Nothing that is read from a file is trusted: `store/seal.py` checks its checksum, `store/limits.py` its size, and
+`store/forms.py` and `state/schema.py` its form. This module then checks every saved value against its live
+counterpart and makes a plan. Only then are the plans run, so a refused `run.track` has changed nothing. The exception
+is an object's own `load_state_dict`, which cannot be tried out. Such objects go first, so the weights stay as they
+were, but one can refuse after another has loaded. Plugins load later, when the loop begins, and can refuse then.
+"""
 
 import collections
 import copy

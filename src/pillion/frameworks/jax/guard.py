@@ -40,6 +40,9 @@ def guard(
     The options are those of `SkipSpikes`; with `sigmas=None` only what is not finite is skipped. Put it around
     `optax.MultiSteps`, so that a bad gradient never reaches the accumulator. Track the state: `FiniteCheck` finds the
     counters there, logs them, and raises `Diverged` when the skips go on.
+
+    The metrics are `guard/skips` and `guard/norm`, and `guard2/...` for a second guard. Inside `MultiSteps` it catches
+    spikes, but a NaN stays in the accumulator for good and the run diverges.
     """
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise UsageError(f"pillion.jax.guard takes an optax optimizer, not a {type(optimizer).__name__}.")

@@ -1,4 +1,10 @@
-"""`run.fit`: finds the integration for a trainer. None is imported before the script has imported its library."""
+"""`run.fit`: finds the integration for a trainer. None is imported before the script has imported its library.
+
+The run hands a `Fit` (`run/loop/fit.py`) to the trainer's folder here, whose `internals.py` wraps a few of the
+trainer's methods while it trains. `Fit` makes the four calls of `Loop`, as for `run.batches` inside
+`run.epochs`, with a boundary before the first fetch of each update. The trainer reads its own loaders, through
+resumables (`loaders.py`). These and its other state are the `Piece`s of two tracked parts, `data` and `trainer`.
+"""
 
 import importlib
 import sys

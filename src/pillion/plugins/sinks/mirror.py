@@ -34,6 +34,25 @@ _WORTH_SAYING = 3.0
 class Mirror(Sink):
     """Copy checkpoints and journal to any URL that fsspec knows, in the background.
 
+    With several ranks, the main rank sends all shards from the shared folder.
+
+    - **Checkpoints** go as soon as they are durable. Each is verified first. Its files go first, then its journal, then
+      its manifest, so a checkpoint that has a manifest is whole.
+    - **The journal** goes every 10 s and with each checkpoint. Media, the recorded environment and the code go ahead of
+      the next checkpoint. Captures are not sent.
+    - **Uploads slower than saves:** the upload in flight is finished, and the newest resume point goes next. Hard links
+      keep its files meanwhile, so the disk needs room for the checkpoints in flight after the run has pruned them. Best
+      and `keep_every` checkpoints are all sent.
+    - **Retention** is the run's own (`keep`, `keep_every`, `KeepBest`, `Rollback`), applied to what has arrived. Only
+      files that pillion wrote are deleted.
+    - **An outage** gives one warning. The mirror keeps its older checkpoints, and catches up when it is back.
+    - **A pause or the end of the run** waits for the last upload, so a scheduler's grace time has to cover it. If the
+      mirror stays away for `timeout`, a warning names the step that it has; the same command on the same disk sends the
+      rest. A second Ctrl-C leaves at once.
+
+    Cloud clients run in a child process, because their retries draw from Python's global generator and an outage would
+    otherwise change the numbers. A file system that the script registers itself runs on a thread.
+
     >>> Mirror(url="s3://bucket/runs/digits")
     Mirror(url='s3://bucket/runs/digits')
     """

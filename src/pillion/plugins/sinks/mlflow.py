@@ -21,7 +21,18 @@ _STATUS = {"finished": "FINISHED", "paused": "SCHEDULED", "killed": "KILLED"}
 
 @plugin("mlflow")
 class MLflow(Tracker):
-    """One MLflow run across resumes, with the config as its parameters and media as its artifacts."""
+    """One MLflow run across resumes, with the config as its parameters and media as its artifacts.
+
+    Options that are left out come from MLflow's environment variables. The run is found again by its tag `pillion.id`.
+
+    - A name that MLflow would refuse gets underscores and a hash: `recall@5` is always `recall_5-5c9e3628`, apart from
+      `recall_5`.
+    - The config becomes parameters, cut at 6,000 characters. MLflow cannot change one, so a later value of `lr` is
+      `lr.2`.
+    - Media, text and histograms (as JSON) become artifacts under `<name>/step-<step>`.
+    - A paused run has the status `SCHEDULED`. MLflow's SQL stores turn inf into the largest float.
+    - MLflow refuses a `./mlruns` file store unless `MLFLOW_ALLOW_FILE_STORE=true`. Use `sqlite:///mlflow.db`.
+    """
 
     package = "mlflow"
 

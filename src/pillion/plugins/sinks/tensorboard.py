@@ -29,7 +29,18 @@ _SHOWN = ("image/png", "image/jpeg", "image/gif")
 
 @plugin("tensorboard")
 class TensorBoard(Tracker):
-    """One TensorBoard run across resumes, with one value at each step."""
+    """One TensorBoard run across resumes, with one value at each step.
+
+    Give each run its own `logdir` if you set one.
+
+    - Scalars are stored as 32-bit floats. TensorBoard shows 1,000 of each tag unless started with
+      `--samples_per_plugin`.
+    - Histograms, text, and PNG, JPEG and GIF pictures and clips are shown. For other files it shows their path in the
+      run.
+    - Text that could be taken for Markdown or HTML is shown as a code block.
+    - A TensorBoard that is running during a resume keeps the abandoned points of a tag that is never logged again. They
+      are gone from the files, and from the page once it is restarted.
+    """
 
     package = "tensorboard"
 

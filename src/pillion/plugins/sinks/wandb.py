@@ -43,6 +43,18 @@ class Wandb(Tracker):
     """One W&B run across resumes, under the run's id and with the training step as its axis.
 
     Give the run the tag `stop` on W&B to pause it. Options left out are taken from W&B's environment variables.
+    The login is W&B's own too. It gets the config, metrics, histograms and all media.
+
+    - Charts use the metric `step`, which is the training step. W&B's own `_step` only counts rows. A metric of yours
+      named `step`, or with a leading underscore, appears as `logged/<name>`.
+    - W&B's client uploads every 15 s, and stops for good after one refusal. pillion finds that in the client's log,
+      warns and connects anew. Some rows next to the gap can arrive twice. A refused file is a warning, and is not sent
+      again.
+    - When the run ends other than by a pause or a kill, the weights that `KeepBest` kept become the artifact
+      `model-<id>:best`: the parts named `model`, `params` and `ema`, or all parts if there is no `model` or `params`.
+      Raise `timeout` for a large model.
+    - With `mode="offline"`, each attempt is a folder under `wandb/` in the run's folder, with the same id.
+      `pillion sync` is the simpler way to upload them, since it sends the whole history as one.
     """
 
     package = "wandb"
@@ -58,7 +70,7 @@ class Wandb(Tracker):
     upload_best: bool = True
     """When the run ends, upload the weights of the checkpoint that `KeepBest` kept."""
     poll: PositiveFloat = 60
-    """Seconds between two looks for the `stop` tag."""
+    """Seconds between two looks for the `stop` tag, which is removed when it is seen."""
     timeout: Timeout = 60
     """Seconds for which the end of the run waits for the tracker."""
 

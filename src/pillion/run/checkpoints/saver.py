@@ -1,4 +1,12 @@
-"""A save has three steps: `copy` while the loop waits, `_commit` on a thread, and `deliver` at a later boundary."""
+"""A save has three steps: `copy` while the loop waits, `_commit` on a thread, and `deliver` at a later boundary.
+
+The copy goes into a staging buffer, which is reused and has been touched ahead of time. The files are written past the
+page cache where Linux allows it, so that a save does not push out the dataset.
+
+Arrays that fit into a device's spare memory are copied there by their framework's `spare.py`, which also queues the
+transfer into the buffer. The save's thread waits for its end before it writes. Only the training thread can find out
+that a CUDA device has failed, so `Saver.wait` looks after the transfers before it joins that thread.
+"""
 
 import contextlib
 import functools
