@@ -3,6 +3,8 @@
 #
 #   sbatch --nodes 2 --time 4:00:00 examples/cluster.sbatch --epochs 1000 --fsdp
 #
+# It needs torch 2.12 or later, for torchrun's --shutdown-timeout.
+#
 #SBATCH --job-name=cluster
 #SBATCH --time=1:00:00
 #SBATCH --ntasks-per-node=1
