@@ -34,12 +34,13 @@ format: .venv/.dev ## Format the code and sort its imports
 
 docs: .venv/.dev ## Rewrite the reference from the code, and build the manual into site/
 	$(BIN)/python -m tools.reference
+	$(BIN)/python -m tools.manual
 	$(BIN)/mkdocs build
 
 surface: .venv/.dev ## Rewrite the listing of the public surface, after adding to it
 	$(BIN)/python -m tools.surface > tests/public_surface.txt
 
-bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the table in docs/performance.md
+bench: .venv-peers/.peers ## Measure pillion beside its peers, and rewrite the figures in the docs and benchmarks/README.md
 	.venv-peers/bin/python benchmarks/suite.py
 
 kills: .venv-peers/.peers ## Kill pillion and its peers alike, and print the table of docs/reliability.md

@@ -2,7 +2,7 @@ site_name: pillion
 site_description: Exact resume, guards and logging for the PyTorch or JAX training loop that you keep.
 strict: true
 use_directory_urls: false # so that site/index.html opens from the disk
-hooks: [tools/mkdocs_hooks.py]
+docs_dir: build/manual # which tools/manual.py gathers
 
 theme:
   name: material
@@ -21,7 +21,7 @@ markdown_extensions:
   - toc: { permalink: true }
 
 validation:
-  omitted_files: warn
+  omitted_files: ignore # the files from outside docs/; a test checks that the pages are all listed
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn
@@ -30,8 +30,8 @@ nav:
   - Home: index.md
   - start.md
   - coming-from.md
-  - Your loop: [porting.md, trainers.md, resume.md, data.md, gpu.md]
-  - Training: [plugins.md, monitors.md, trackers.md, clusters.md, mirror.md]
+  - Your loop: [porting.md, resume.md, drill.md, data.md, trainers.md, gpu.md]
+  - Training: [plugins.md, writing-plugins.md, monitors.md, trackers.md, clusters.md, mirror.md]
   - Afterwards: [reading.md, divergence.md, captures.md, models.md]
-  - Reference: [cli.md, api.md, format.md, compatibility.md]
+  - Reference: [limits.md, cli.md, api.md, format.md, compatibility.md]
   - About: [reliability.md, performance.md, architecture.md]

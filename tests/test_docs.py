@@ -20,6 +20,7 @@ from tools import surface
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BESIDE_THE_CODE = [ROOT / folder / "README.md" for folder in ("benchmarks", "tests", "tests/chaos")]
 
 
 def blocks_of(page):
@@ -113,7 +114,12 @@ def test_the_commands_run(tmp_path, monkeypatch):
             assert result.code == (1 if name == "pause" else 0), (name, arguments, result)  # no run is live
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text().partition("\nnav:")[2])
+    assert sorted(listed) == sorted(["index.md", *(page.name for page in PAGES[1:])])
+
+
+@pytest.mark.parametrize("page", PAGES + BESIDE_THE_CODE, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
     assert [target for target in targets if not (page.parent / target).exists()] == []
