@@ -35,7 +35,7 @@ format: .venv/.dev ## Format the code and sort its imports
 docs: .venv/.dev ## Rewrite the reference from the code, and build the manual into site/
 	$(BIN)/python -m tools.reference
 	$(BIN)/python -m tools.manual
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --strict
 
 surface: .venv/.dev ## Rewrite the listing of the public surface, after adding to it
 	$(BIN)/python -m tools.surface > tests/public_surface.txt
