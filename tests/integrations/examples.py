@@ -43,7 +43,7 @@ def lightning_digits(folder, devices):
     assert interrupt(command("run"), folder / "run", number) == (-number if devices == 1 else 128 + number)
     assert "pillion: resumed" in finish(*command("run")).stderr
     assert call("diff", folder / "whole", folder / "run").code == 0
-    assert pillion.open(folder / "run").metric("val_accuracy").values[-1] > 0.9
+    assert pillion.open(folder / "run").metric("val_accuracy").values[-1] > 0.7  # three ranks take fewer steps
     assert call("report", folder / "run", "-o", folder / "report.html").code == 0
     assert "val_accuracy" in (folder / "report.html").read_text()
 

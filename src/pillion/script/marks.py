@@ -111,6 +111,8 @@ class Marker:
         if _is_accelerator(type(value)):  # only its place in the accumulation window matters
             settings = objects.attributes(stored["gradient_state"])["plugin_kwargs"]
             return [stored["step"] % settings.get("num_steps", 1)]
+        if type(value).__module__ == "accelerate.state":  # one for the process, which all that is prepared refers to
+            return []
         if kind == "buffer":  # one that is filled and emptied in each step leaves other values behind, and no state
             sized = [objects.length(each) for each in stored.values() if objects.is_a(each, objects.CONTAINERS)]
             return [*sized, *(each for each in stored.values() if type(each) in (int, bool))]
