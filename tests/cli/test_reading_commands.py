@@ -204,6 +204,12 @@ def test_a_path_that_holds_no_run_gets_one_clear_line(command, tmp_path, monkeyp
     assert sorted(os.listdir()) == ["empty", "file", "loop"]
 
 
+@pytest.mark.parametrize("command", ["ls", "verify", "compare", "report"])
+def test_a_url_is_not_taken_for_a_missing_folder(command, tmp_path):
+    result = call(command, f"file://{tmp_path}")
+    assert result.code == 2 and "not a URL" in result.err and "pillion.open(url)" in result.err
+
+
 def test_a_run_that_was_killed_before_its_first_event_is_shown_as_such(path, monkeypatch):
     path.mkdir()
     monkeypatch.chdir(path.parent)

@@ -51,6 +51,8 @@ def _below(path: Path, depth: int) -> Iterator[RunFolder]:
 
 def _nothing_at(pattern: Pattern) -> NotFound:
     path = os.path.expanduser(pattern)
+    if "://" in path:  # not repeated, since it may hold a password
+        return NotFound("This takes folders on a disk, not a URL. Download the run, or read it with pillion.open(url).")
     if is_glob(pattern):
         cause = "nothing that it matches has a run.json"
     elif os.path.isdir(path):
