@@ -48,7 +48,9 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     from pillion.run.record import sources
+    from tests import inside
 
+    inside.overlook_this_checkout()
     # These two stand for the user's code. Each run in this process would copy a hundred test files, and mirror them.
     sources._LIBRARIES.update(sys.modules.keys() - {__name__, "tests.models.nets"})
     gc.freeze()  # or each full collection walks through all of torch and JAX

@@ -1,5 +1,15 @@
 """The only place where tests reach into a live run. A change to the core changes this file, and no test."""
 
+from pathlib import Path
+
+from pillion.run.record import environment
+
+
+def overlook_this_checkout():
+    """Or each of thousands of runs calls git three times, to describe pillion's own repository. Others still count."""
+    upwards, root = environment._upwards, Path(__file__).parents[1]
+    environment._upwards = lambda start: [each for each in upwards(start) if each != root]
+
 
 def loop(run):
     return run._attempt.loop

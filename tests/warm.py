@@ -7,6 +7,7 @@ import importlib
 import pillion
 from pillion.run.record import environment, sources
 from pillion.store import forms, lineage, manifest
+from tests import inside
 
 gc.disable()  # each hole that a collection leaves is a page that every child would fill, and so copy
 for name in (
@@ -23,6 +24,7 @@ for name in (
 pillion.Run("unused")  # builds the default plugins' validators
 for kind in (manifest.Manifest, *lineage.EVENT_TYPES.values()):
     forms.validator(kind)
+inside.overlook_this_checkout()
 environment._variables()
 sources.own_modules()
 gc.freeze()
