@@ -96,7 +96,26 @@ def is_exact(folder, name, stride):
 
 
 def pauses_at_a_sigterm(folder, name, stride):
-    trials.assert_exact(SCRIPTS[name], folder, stride=stride, how=trials.sigterm, every=100)
+    """A pause also finishes its step's evaluation, and so passes those places. So each has a run of its own."""
+    script, expected = SCRIPTS[name], harness.reference(SCRIPTS[name])
+    if stride > 1:
+        return trials.assert_exact(script, folder, stride=stride, how=trials.sigterm, every=100)
+    assert harness.attempt(script, folder / "whole").code == 0
+    for place in expected.places:
+        paused = harness.attempt(script, folder / place, place, how=trials.sigterm, every=100)
+        assert (paused.code, paused.warnings) == (128 + signal.SIGTERM, []), f"at {place}:\n{paused.output}"
+        last = harness.attempt(script, folder / place, every=100)
+        assert (last.value, last.warnings) == (expected.state, []), f"at {place}:\n{last.output}"
+        assert trials.curves(folder / place) == trials.curves(folder / "whole"), place
+
+
+def is_silent_about_a_subset_that_the_next_epoch_draws_anew(folder):
+    expected = harness.reference(lit.curriculum)
+    first = expected.places.index("batch 2.0")
+    for place in expected.places[first - 2 : first + 1]:
+        assert harness.attempt(lit.curriculum, folder, place).warnings == []
+    last = harness.attempt(lit.curriculum, folder)
+    assert (last.value, last.warnings) == (expected.state, [])
 
 
 def is_exact_on_three_ranks(folder, name, everywhere):

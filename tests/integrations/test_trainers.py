@@ -97,6 +97,7 @@ def test_each_trainer(check, case, name):
         "prepared_optimizers_have_their_rates_and_counts",
         "warns_of_what_it_cannot_bring_back",
         "warns_of_an_edit_of_the_data_that_has_not_come_back",
+        "is_silent_about_a_subset_that_the_next_epoch_draws_anew",
         "warns_of_a_new_optimizer_and_of_a_collators_late_generator",
         "refuses_what_cannot_be_exact",
     ],

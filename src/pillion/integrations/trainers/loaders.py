@@ -10,6 +10,7 @@ from pillion.frameworks.base import Context, Planner, Thunk
 from pillion.frameworks.generators import Slots
 from pillion.frameworks.reach import reached_from
 from pillion.integrations.trainers import holders, samples
+from pillion.integrations.trainers.driver import Driver
 from pillion.integrations.trainers.parts import Piece, TrainerPart
 from pillion.state.tracked import Tracked
 from pillion.store.forms import Malformed
@@ -146,9 +147,14 @@ class EvaluationData(Late):
         generators.write(self.slots(), state)
 
 
-def data_part(trainer: Any, training: TrainingData, evaluation: EvaluationData, **more: Piece) -> TrainerPart:
+def data_part(
+    driver: Driver, trainer: Any, training: TrainingData, evaluation: EvaluationData, **more: Piece
+) -> TrainerPart:
     def loaders() -> list[Any]:
         return [each.loader for each in training.readers]
 
-    pieces = {"settings": holders.Changes(lambda: samples.settings_of(loaders())), "edits": samples.Edits(loaders)}
+    pieces = {
+        "settings": holders.Changes(lambda: samples.settings_of(loaders())),
+        "edits": samples.Edits(loaders, lambda: driver.cursor.in_epoch),
+    }
     return TrainerPart(trainer, {"training": training, "evaluation": evaluation, **pieces, **more})

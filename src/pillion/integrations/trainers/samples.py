@@ -27,23 +27,21 @@ class Edits(Piece):
 
     rewinds = False
 
-    def __init__(self, find: Callable[[], Any]) -> None:
-        self._find, self._first = find, _marks(find())
+    def __init__(self, find: Callable[[], Any], is_in_epoch: Callable[[], bool]) -> None:
+        self._find, self._first, self._is_in_epoch = find, _marks(find()), is_in_epoch
         self._saved: dict[str, Any] | None = None
-        self._is_in_pass = False
 
     def state(self, context: Context) -> Any:
         if self._saved:
             return self._saved
         edited = {path: mark for path, mark in _marks(self._find()).items() if self._first.get(path, mark) != mark}
-        return {"edited": edited, "is_in_pass": self._is_in_pass}
+        return {"edited": edited, "is_in_pass": self._is_in_epoch()}
 
     def plan(self, saved: Any, planner: Planner, name: str) -> Thunk:
         state = planner.plan_anew(saved, None, name)
         return lambda: setattr(self, "_saved", state())
 
     def hand_back(self, *, after_head: bool) -> None:
-        self._is_in_pass = after_head
         if not (after_head and self._saved):
             return
         now, saved, self._saved = _marks(self._find()), self._saved, None

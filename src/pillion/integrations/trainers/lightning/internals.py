@@ -101,7 +101,7 @@ class Loops:
             # `iter` has drawn from them, except in a resume, and `on_train_start` is still to come.
             self._builds["opened"] = generators.global_states()
             builds = Values(lambda: self._builds, self._builds.update, rewinds=False)
-            self._driver.track(data=data_part(self._trainer, self._data, self._validation, builds=builds))
+            self._driver.track(data=data_part(self._driver, self._trainer, self._data, self._validation, builds=builds))
             generators.set_global_states(self._builds["opened"])
 
     def _set_up_validation_data(self, set_up: Callable[[], None]) -> None:

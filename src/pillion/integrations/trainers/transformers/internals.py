@@ -77,7 +77,9 @@ class Loops:
         }
         things, pieces = self._things()
         driver.track(
-            **things, data=data_part(trainer, self._data, evaluation), trainer=TrainerPart(trainer, own | pieces)
+            **things,
+            data=data_part(self._driver, trainer, self._data, evaluation),
+            trainer=TrainerPart(trainer, own | pieces),
         )
         return control
 
