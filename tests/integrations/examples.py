@@ -43,7 +43,8 @@ def lightning_digits(folder, devices):
     assert interrupt(command("run"), folder / "run", number) == (-number if devices == 1 else 128 + number)
     assert "pillion: resumed" in finish(*command("run")).stderr
     assert call("diff", folder / "whole", folder / "run").code == 0
-    assert pillion.open(folder / "run").metric("val_accuracy").values[-1] > 0.7  # three ranks take fewer steps
+    least = 0.9 if devices == 1 else 0.7  # three ranks take a third of the steps
+    assert pillion.open(folder / "run").metric("val_accuracy").values[-1] > least
     assert call("report", folder / "run", "-o", folder / "report.html").code == 0
     assert "val_accuracy" in (folder / "report.html").read_text()
 
