@@ -18,9 +18,9 @@ test: lint docs pytest ## Run the linters, build the manual and run all tests
 pytest: .venv/.dev ## Run the tests alone
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-chaos: .venv/.dev ## Run the long fault campaign, of which `make test` runs a slice
+chaos: .venv/.dev ## Run the fault campaign and the other long tests, of which `make test` runs a slice
 	-$(BIN)/pip install --quiet --only-binary atheris --group fuzz
-	$(BIN)/pytest tests/chaos tests/integrations tests/report/test_a_million_steps.py --long
+	$(BIN)/pytest --long
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the whole fault campaign, not a slice of it")
+    parser.addoption("--long", action="store_true", help="run the long form of each test that has one, and no other")
 
 
 def pytest_configure(config):
@@ -42,6 +42,10 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--long"):
+        chaos = Path(__file__).with_name("chaos")
+        chosen = {item for item in items if "long" in item.fixturenames or chaos in item.path.parents}
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
         for item in items:
             item.add_marker(pytest.mark.timeout(0))
 
