@@ -295,6 +295,27 @@ def test_logging_does_not_wait_for_the_device_and_survives_donation(path):
     assert pillion.open(path).metric("loss").values.tolist() == [2, 3, 4, 5]
 
 
+def test_norms_and_histograms_do_not_wait_for_the_device(path, monkeypatch):
+    monkeypatch.setattr("pillion.frameworks.jax.framework._is_usual_on_a_device", lambda _: True)
+
+    @jax.jit
+    def slow(w):
+        matrix = w[0] * jnp.eye(600)
+        for _ in range(20):
+            matrix = jnp.sin(matrix @ matrix)
+        return w + jnp.isfinite(matrix).all()
+
+    plugins, waited = [pillion.Norms(every=1), pillion.Histograms(every=1, bins=2)], []
+    with pillion.Run(path, plugins=plugins, defaults=False) as run:
+        s = run.track(w=jnp.zeros(1 << 16))
+        for _ in run.steps(5):
+            waited.append(s.w.is_ready())
+            s.w = slow(s.w)
+    assert not all(waited[2:])
+    assert pillion.open(path).metric("weight/norm").values.tolist() == [256 * each for each in range(1, 6)]
+    assert [each.data["max"] for each in pillion.open(path).events() if each.type == "media"] == [1, 2, 3, 4, 5]
+
+
 READER = """
 import sys
 sys.modules.update(jax=None, torch=None)

@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from pillion.frameworks import registry
+from pillion.frameworks import binning, registry
+from pillion.frameworks.base import careful_norm
 from pillion.frameworks.jax import framework as on_jax
+from pillion.frameworks.jax import reductions as jax_reductions
 from pillion.frameworks.torch import reductions
 from pillion.store import dtypes
 from pillion.store.dtypes import Finiteness
 
 KERNELS = {
     "torch": (lambda values, dtype: torch.tensor(values).to(getattr(torch, dtype)), reductions),
-    "jax": (jnp.asarray, type("Jax", (), {"checksums": on_jax._checksums, "extremes": on_jax._extremes})),
+    "jax": (jnp.asarray, jax_reductions),
 }
 FLOATS = ["float32", "bfloat16", "float16"]
 
@@ -54,3 +56,20 @@ def test_torch_checksums_take_any_dtype_and_layout(dtype, view):
 def test_extremes_are_as_finite_as_the_array(framework, dtype, odd, expected):
     found = reduced(framework, "extremes", np.array([*range(300), *odd, *range(300)], float), dtype)
     assert found.size <= 8 and dtypes.finiteness(found, dtype) == expected
+
+
+ODD_VALUES = [[0, 0], [3, 3], [1, -2, 7, 0.5], [3e38, -3e38, 3e38], [2e19, 1], [1, math.inf, 2], [math.nan, -math.inf]]
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, math.inf])
+def test_jax_norms_are_finite_where_the_values_are(order):
+    arrays = [jnp.array(each, jnp.float32) for each in [*ODD_VALUES, []]] + [jnp.array([3e30 + 4e30j])]
+    expected = [careful_norm(np.asarray(each), order) for each in arrays]
+    np.testing.assert_allclose(registry.named("jax").norms(arrays, order), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax_bins_on_a_device_as_the_host_does(dtype, monkeypatch):
+    monkeypatch.setattr(on_jax, "_is_usual_on_a_device", lambda _: True)
+    for array in (jnp.array(each, dtype) for each in ODD_VALUES):
+        assert registry.named("jax").histogram(array, 5).read() == binning.histogram(np.asarray(array), 5)

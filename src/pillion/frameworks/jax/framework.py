@@ -10,13 +10,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from pillion.frameworks.base import CPU, Framework, Path, Shard, careful_norm, spread
-from pillion.frameworks.jax import arrays, internals, spare
+from pillion.frameworks import binning
+from pillion.frameworks.base import CPU, Framework, Path, Shard, spread
+from pillion.frameworks.jax import arrays, internals, reductions, spare
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter
 from pillion.group import Channel
 from pillion.store.dtypes import Bytes
-from pillion.store.pending import Pending
+from pillion.store.pending import Pending, derive, read
 
 
 class Jax(Framework):
@@ -39,10 +40,10 @@ class Jax(Framework):
         return np.asarray(arrays.raw(array))
 
     def checksums(self, array: Any) -> Any:
-        return _checksums(array) if _is_worth_reducing(array) else array
+        return reductions.checksums(array) if _is_worth_reducing(array) else array
 
     def extremes(self, array: Any) -> Any:
-        return _extremes(array) if _is_worth_reducing(array) else array
+        return reductions.extremes(array) if _is_worth_reducing(array) else array
 
     def channel(self) -> Channel | None:
         return ClientChannel() if jax.distributed.is_initialized() else None
@@ -73,7 +74,7 @@ class Jax(Framework):
         return list(map(self.bytes_of, arrays))
 
     def number(self, array: Any) -> float | Pending:
-        return float(array.item()) if array.is_ready() else _PendingScalar(array)
+        return float(array.item()) if array.is_ready() else _PendingScalar(arrays.copy_on_device(array))
 
     def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
         array = arrays.raw(array)
@@ -81,17 +82,25 @@ class Jax(Framework):
             array = array.addressable_data(0)
         if array.is_ready() and next(iter(array.devices())).platform == "cpu":
             return super().sample(array, count)
-        values = _every(array, spread(array.size, count))
+        values = reductions.every(array, spread(array.size, count))
         return lambda: np.asarray(values).tobytes()
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
-        try:
-            found = np.array(_norms(list(arrays), order), np.float64)
-        except ValueError:  # they lie on different devices
-            found = np.array([_norms([array], order)[0] for array in arrays], np.float64)
-        for index in np.flatnonzero(np.isinf(found)).tolist():  # the squares of finite values can overflow
-            found[index] = careful_norm(self.to_numpy(self.assemble(arrays[index])), order)
+        found: NDArray[np.float64] = read(self.norms_later(arrays, order))
         return found
+
+    def norms_later(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64] | Pending:
+        try:
+            factors = [reductions.norms(list(arrays), order)]
+        except ValueError:  # they lie on different devices
+            factors = [reductions.norms([array], order) for array in arrays]
+        return derive(lambda *rows: np.concatenate(rows).prod(1, np.float64), *map(_PendingArray, factors))
+
+    def histogram(self, array: Any, bins: int) -> dict[str, Any] | Pending:
+        if not (_is_usual_on_a_device(array) and array.size):
+            return super().histogram(array, bins)
+        figures = map(_PendingArray, reductions.histogram(array, bins))
+        return derive(lambda *both: binning.from_figures(np.concatenate(both, dtype=np.float64)), *figures)
 
     def setting(self, path: Path, array: Any) -> float | None:
         """What `optax.inject_hyperparams` keeps in the optimizer's state."""
@@ -109,14 +118,23 @@ class Jax(Framework):
         return CPU if device.platform == "cpu" else device.device_kind
 
 
-class _PendingScalar(Pending):
+class _PendingArray(Pending):
+    """Of an array that the script cannot reach, and so cannot donate."""
+
     __slots__ = ("_array",)
 
-    def __init__(self, array: jax.Array) -> None:
-        self._array = arrays.copy_on_device(array)  # the next step may donate the original
+    def __init__(self, array: Any) -> None:
+        self._array = array
 
     def ready(self) -> bool:
         return bool(self._array.is_ready())
+
+    def read(self) -> Any:
+        return np.asarray(self._array)
+
+
+class _PendingScalar(_PendingArray):
+    __slots__ = ()
 
     def read(self) -> float:
         return float(self._array.item())
@@ -133,32 +151,9 @@ def _first_holders(sharding: Any, shape: tuple[int, ...]) -> set[int]:
 
 def _is_worth_reducing(array: jax.Array) -> bool:
     """Each new shape is compiled, which takes longer than fetching a small array."""
+    return array.size >= 1 << 18 and _is_usual_on_a_device(array)
+
+
+def _is_usual_on_a_device(array: jax.Array) -> bool:
     is_usual = array.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
-    return is_usual and array.size >= 1 << 18 and next(iter(array.devices())).platform != "cpu"
-
-
-@jax.jit
-def _checksums(array: jax.Array) -> jax.Array:
-    """Two sums of its words, each scrambled with its place. XLA fuses that into one read."""
-    words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32).reshape(-1)
-    mixed, sums = words + jnp.arange(words.size, dtype=jnp.uint32) * np.uint32(0x9E3779B1), []
-    for factor in (0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F):
-        mixed = (mixed ^ (mixed >> 15)) * np.uint32(factor)
-        sums.append(mixed.sum())
-    return jnp.stack(sums[1:])
-
-
-@jax.jit
-def _extremes(array: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(array).any(), jnp.nan, jnp.abs(array).max())
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _every(array: jax.Array, stride: int) -> jax.Array:
-    return array.reshape(-1)[::stride]
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _norms(arrays: list[jax.Array], order: float) -> jax.Array:
-    widened = (array.astype(jnp.promote_types(array.dtype, jnp.float32)) for array in arrays)
-    return jnp.stack([jnp.linalg.norm(array.reshape(-1), order) if array.size else 0.0 for array in widened])
+    return is_usual and next(iter(array.devices())).platform != "cpu"
