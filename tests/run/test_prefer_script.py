@@ -1,6 +1,9 @@
 """`prefer_script`: the settings come from the script, and the progress from the checkpoint."""
 
+import argparse
 import contextlib
+import re
+import time
 import warnings
 
 import jax
@@ -11,12 +14,14 @@ import torch
 import transformers
 from accelerate import Accelerator
 from flax import nnx
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import SWALR
 
 import pillion
 from pillion.events import Changed
 from tests import harness
+from tests.ranks import on_ranks, values
 
 BOTH = ["optimizer", "scheduler"]
 
@@ -218,6 +223,60 @@ def test_what_is_not_named_keeps_its_saved_settings_and_the_warning_says_what_to
     with pytest.warns(pillion.PillionWarning, match=r"won: scheduler.T_max is 8, not 12\. "):
         used = train(path, 4, build(schedulers.CosineAnnealingLR, 0.1, 12, weight_decay=0.5), prefer_script="optimizer")
     assert used == plain(4, build(schedulers.CosineAnnealingLR, 0.1, 8, weight_decay=0.5))[3:]
+
+
+def through_a_helper(optimizer, n):
+    args = argparse.Namespace(steps=n, start_time=time.time(), unread=time.time())
+
+    def rate(step):
+        return 1 - step / args.steps + 0 * args.start_time
+
+    return schedulers.ChainedScheduler([schedulers.LambdaLR(optimizer, lambda step: max(rate(step), 0))])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "change"),
+    [
+        (SCHEDULES["lambda"], "scheduler.function.reads.n: 8 -> 12"),
+        (SCHEDULES["hugging linear"], "scheduler.function.num_training_steps: 8 -> 12"),
+        (through_a_helper, "(scheduler.0.function.reads.args.steps: 8 -> 12)"),
+    ],
+)
+def test_a_changed_function_that_is_not_named_is_warned_of_once(path, schedule, change):
+    assert train(path, 3, build(schedule, 0.1, 8)) + train(path, 4, build(schedule, 0.1, 8))
+    with pytest.warns(pillion.PillionWarning, match=re.escape(change) + r'.*prefer_script=\["scheduler"\]'):
+        used = train(path, 6, build(schedule, 0.1, 12))
+    used += train(path, 7, build(schedule, 0.1, 12))
+    assert used == plain(5, build(schedule, 0.1, 8))[4:] + plain(7, build(schedule, 0.1, 12))[5:]
+
+
+def test_a_function_that_reads_restored_state_has_not_changed(path):
+    def script(until):
+        model, optimizer, _ = build(None, 1.0, 0)
+        with pillion.Run(path, defaults=False) as run:
+            s, used = run.track(model=model, optimizer=optimizer, counts=(counts := {"tokens": 1})), []
+            run.track(scheduler=(scheduler := schedulers.LambdaLR(optimizer, lambda _: 1 / counts["tokens"])))
+            for _ in run.steps(until):
+                s.counts["tokens"] *= 2
+                used.append(update(model, optimizer, scheduler)[0][0])
+        return used
+
+    assert script(2) + script(4) == [1, 0.5, 0.25, 0.125]
+
+
+def on_a_rank(rank, path):
+    def script(until, lr, length, **options):
+        model, optimizer, scheduler = build(sequential, lr, length)
+        return train(path, until, (DistributedDataParallel(model), optimizer, scheduler), **options)
+
+    script(4, 0.1, 8)
+    return script(6, 0.01, 12, prefer_script=BOTH) + script(8, 0.01, 12)
+
+
+def test_each_of_three_ranks_takes_the_new_rate(path):
+    outcomes = on_ranks(on_a_rank, path, size=3)
+    assert values(outcomes) == [plain(8, build(sequential, 0.01, 12))[4:]] * 3
+    assert ([each.warnings for each in outcomes], [step for step, _ in changes(path)]) == ([[]] * 3, [4])
 
 
 class Two(dict):

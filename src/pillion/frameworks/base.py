@@ -164,6 +164,13 @@ class Adapter(ABC):
         """Hyperparameters that the script chose and a restore overwrites."""
         return {}
 
+    def inputs(self, value: Any) -> dict[str, Any]:
+        """The numbers that go into a function which it holds. No checkpoint has that, so they show a change to it.
+
+        A key has `function.` before an argument's name, or `function.reads.` before that of a variable of the script.
+        """
+        return {}
+
     def role_of(self, value: Any) -> Role | None:
         return self.role
 

@@ -17,6 +17,8 @@ _MOST_SETTINGS = 100
 def settings(name: str, part: Part, value: Any) -> dict[str, Any]:
     """The hyperparameters in a part, as plain values by path."""
     found = object_settings(part.objects) | _unscheduled(part)
+    for path, (adapter, each) in part.objects.items():
+        found.update({dotted((*path, key)): number for key, number in adapter.inputs(each).items()})
     if registry.of_array(value) and not value.shape and "float" in str(value.dtype):
         found[name] = value
     for key, (holder, place) in numbers(name, {name: value}).items():
@@ -79,6 +81,15 @@ def saved_ones_won(lost: Sequence[str], patterns: Sequence[str], parts: Sequence
         return f'{found}prefer_script cannot apply these. Set them inside a step, under `if run.once("some name"):`.'
     how = overrides.advice(overrides.PREFER_SCRIPT, new)
     return f"{found}To go on with the script's, pass prefer_script={json.dumps([*patterns, *new])}{how}"
+
+
+def function_changed(changes: Mapping[str, tuple[Any, Any]], patterns: Sequence[str], part: str) -> str:
+    lines = [f"{key}: {config.show(old)} -> {config.show(new)}" for key, (old, new) in changes.items()]
+    return (
+        f"The script has changed the function of {part} ({listing(lines, 4)}). The saved rate holds until the "
+        f"scheduler next steps, and the new function from there. To have it hold at once, and be recorded, pass "
+        f"prefer_script={json.dumps([*patterns, part])}{overrides.advice(overrides.PREFER_SCRIPT, [part])}"
+    )
 
 
 def undone(edited: Sequence[str]) -> str:

@@ -45,6 +45,10 @@ class Steering:
         """What `apply` has changed, from which value to which, until the loop has recorded it."""
 
     def before_restore(self, point: ResumePoint, parts: Mapping[str, Part], built: Mapping[str, Settings]) -> None:
+        if self._built:  # a variable may now hold what an earlier `track` has restored
+            built = {
+                name: {k: v for k, v in each.items() if ".function.reads." not in k} for name, each in built.items()
+            }
         self._built.update(built)
         if self._patterns and sys.modules.get("torch") is not None:
             self._torch = self._torch or registry.extension("torch", "steering").Steering()
@@ -65,9 +69,12 @@ class Steering:
         self._built = {name: each for name, each in self._built.items() if name in tracked.things}  # not refused
         # A part that was tracked in an earlier phase has its first settings from that phase's checkpoint.
         tracked.first_settings.update({name: dict(self._before[name]) for name in self._built.keys() & self._before})
-        if not self._patterns:
-            return
-        saved = self._settings()
+        if self._patterns:
+            self._take_named()
+        self._warn_about_new_functions()
+
+    def _take_named(self) -> None:
+        tracked, saved = self._tracked, self._settings()
         changed = {
             key: earlier
             for name, built in self._built.items()
@@ -118,6 +125,15 @@ class Steering:
                     f"prefer_script has {pattern!r}, which matches no tracked part (tracked: "
                     f"{listing(self._tracked.things, 20)}).{did_you_mean(pattern, self._tracked.things)}"
                 )
+
+    def _warn_about_new_functions(self) -> None:
+        """A scheduler's function always comes from the script, while the rate that it last gave is restored."""
+        for name, built in self._built.items():
+            first = self._tracked.first_settings[name]
+            own = {key: value for key, value in built.items() if ".function." in key and key in first}
+            if changes := edits.differences(first, own):
+                self._notices.warn(edits.function_changed(changes, self._patterns, name))
+                first.update(own)
 
     def _warn_about_overridden(self, restored: Mapping[str, Settings]) -> None:
         lost = []
