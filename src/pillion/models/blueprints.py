@@ -105,7 +105,7 @@ class Blueprints:
 
 
 def own_config(model: Any) -> Any:
-    has_hparams = is_module(model) and registry.extension("torch", "internals").has_hparams(model)
+    has_hparams = is_module(model) and registry.extension("torch", "libraries.internals").has_hparams(model)
     found = (getattr(model, name, None) for name in ("config", "cfg", *["hparams"] * has_hparams))
     return next((each for each in found if configs.is_config(each) and each != {}), None)
 

@@ -15,6 +15,7 @@ from torch import nn
 from pillion.errors import UsageError, warn
 from pillion.frameworks.base import ArraySpec, SavedArray
 from pillion.frameworks.torch import internals, load_hooks, pretrained, tensors, wrappers
+from pillion.frameworks.torch.libraries import internals as libraries
 from pillion.frameworks.torch.modules import ModuleView, fingerprint_of
 from pillion.frameworks.torch.parallel import fsdp
 
@@ -35,7 +36,7 @@ class Entries:
 
     def __init__(self, model: Any, build: Callable[[Any], Any]) -> None:
         self.module, self._build = wrappers.plain_model(model), build
-        if any(map(internals.is_offloaded, self.module.modules())):
+        if any(map(libraries.is_offloaded, self.module.modules())):
             raise UsageError(
                 f"Accelerate has offloaded weights of this {type(self.module).__name__}, and would put its own copies "
                 "back over the loaded ones. Load the weights first, and dispatch the model afterwards."
@@ -51,7 +52,7 @@ class Entries:
         """The tensors outside its state dict that are on the meta device. Only a buffer can be filled."""
         self._look_beyond_state_dict()
         self.places = {name: self._place(name, item) for name, item in self._tensors.items()}
-        self.optional = {at + name for at, each in self.pretrained.items() for name in internals.unsaved_keys(each)}
+        self.optional = {at + name for at, each in self.pretrained.items() for name in libraries.unsaved_keys(each)}
         """What the module itself says that a source may lack."""
         self._hooked: dict[str, tuple[nn.Module, dict[str, Any]]] = {}
         """By raw path, each module whose hooks have to translate, and the saved values below it."""
@@ -67,7 +68,7 @@ class Entries:
 
     def ignores(self, name: str) -> bool:
         owners = [self.module, *(each for prefix, each in self.pretrained.items() if name.startswith(prefix))]
-        listed = any(re.search(pattern, name) for each in owners for pattern in internals.ignored_keys(each))
+        listed = any(re.search(pattern, name) for each in owners for pattern in libraries.ignored_keys(each))
         return listed or any(pretrained.is_obsolete(each, name) for each in owners[1:])
 
     def through_hooks(self, saved: dict[str, Any], versions: Versions | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""All that pillion uses of the private side of PyTorch and its libraries.
+"""All that pillion uses of the private side of PyTorch. That of the libraries on top of it is in `libraries/`.
 
 Each function says why no public way serves. Where a release has dropped the name, it takes a slower way or raises
 `Unsupported`. `tests/frameworks/test_internals.py` takes each name away to prove that.
@@ -163,16 +163,6 @@ def set_versions(state: Any, versions: Mapping[str, Any]) -> None:
     state._metadata = versions
 
 
-def ignored_keys(module: nn.Module) -> Sequence[str]:
-    """Hugging Face models list patterns for the buffers that their older files hold. Others count as unexpected."""
-    return getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-
-
-def unsaved_keys(module: nn.Module) -> Collection[str]:
-    """What a Hugging Face model makes itself, and leaves out of its files. Others count as missing."""
-    return getattr(module, "_keys_to_ignore_on_save", None) or ()
-
-
 def has_load_hooks(module: nn.Module) -> bool:
     """Beside those of torch's lazy modules and parallel wrappers, which keep the saved names. In doubt, it has."""
     try:
@@ -183,54 +173,6 @@ def has_load_hooks(module: nn.Module) -> bool:
     functions = (getattr(hook, "hook", hook) for hook in hooks)
     homes = (str(getattr(getattr(each, "func", each), "__module__", "")) for each in functions)
     return is_overridden or any(not home.startswith(("torch.distributed.", "torch.nn.modules.lazy")) for home in homes)
-
-
-def is_fabrics(module: nn.Module) -> bool:
-    """Whether it is what `fabric.setup` returns."""
-    return type(module).__name__ == "_FabricModule"
-
-
-def has_hparams(module: nn.Module) -> bool:
-    """Asking a `LightningModule` for them would give it an attribute, which then looks like state from training."""
-    return not vars(module).keys().isdisjoint(("hparams", "_hparams"))
-
-
-def is_offloaded(module: nn.Module) -> bool:
-    """By Accelerate, which keeps the weights elsewhere and puts them in for each call."""
-    hook = vars(module).get("_hf_hook")
-    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
-
-
-class WeightConversions:
-    """The steps by which transformers turns a file's tensors into a model's. It has no public way to apply them.
-
-    Without them, as before transformers 5, a file's names stay as they are.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        try:
-            self._core = importlib.import_module("transformers.core_model_loading")
-            steps = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-            self._renamings = [each for each in steps if isinstance(each, self._core.WeightRenaming)]
-            self._converters = [each for each in steps if isinstance(each, self._core.WeightConverter)]
-        except (ImportError, AttributeError):
-            self._renamings = self._converters = []
-
-    def rename(self, name: str) -> tuple[str, str | None]:
-        """The module's name for a file's, and the pattern of a converter if the values need one."""
-        if not (self._renamings or self._converters):
-            return name, None
-        with needed_to(sys.modules["transformers"], "read the names in a model's files"):
-            return self._core.rename_source_key(name, self._renamings, self._converters)
-
-    def convert(self, place: str, sources: Sequence[tuple[str, str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        """`sources` has the name, pattern and value of all that `rename` has sent to `place`."""
-        converter = copy.deepcopy(next(each for each in self._converters if sources[0][1] in each.source_patterns))
-        for source in sources:
-            converter.add_tensor(place, *source)
-        results = converter.convert(place, model=self._model, config=self._model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
 
 
 def drop_example(program: Any) -> None:

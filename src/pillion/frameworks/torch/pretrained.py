@@ -14,7 +14,8 @@ from torch import nn
 
 from pillion.errors import StateMismatch, listing, warn
 from pillion.frameworks.base import ArraySpec, SavedArray
-from pillion.frameworks.torch import internals, tensors, wrappers
+from pillion.frameworks.torch import tensors, wrappers
+from pillion.frameworks.torch.libraries import internals as libraries
 
 
 def is_pretrained(module: Any) -> bool:
@@ -54,7 +55,7 @@ def with_module_names(
     found = {name: value for name, value in saved.items() if name in wanted and not is_their_file}
     if len(found) == len(saved):
         return found, []
-    base, conversions = f"{model.base_model_prefix}.", internals.WeightConversions(model)
+    base, conversions = f"{model.base_model_prefix}.", libraries.WeightConversions(model)
     groups: dict[str, list[tuple[str, str]]] = {}
     left, has_head = [], False
     for name in sorted(saved.keys() - found.keys(), key=lambda each: (each not in wanted, _by_number(each))):
@@ -87,7 +88,7 @@ def _by_number(name: str) -> list[str]:
 
 
 def _converted(
-    conversions: internals.WeightConversions, place: str, sources: list[tuple[str, str]], saved: Mapping[str, Any]
+    conversions: libraries.WeightConversions, place: str, sources: list[tuple[str, str]], saved: Mapping[str, Any]
 ) -> dict[str, SavedArray]:
     """The shapes come from a pass on the meta device, so that the values of only one layer are in memory at a time."""
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from pillion.frameworks.torch import internals
+from pillion.frameworks.torch.libraries import internals as libraries
 from pillion.frameworks.torch.modules import unwrap
 from pillion.frameworks.torch.parallel import fsdp
 
@@ -14,7 +15,7 @@ def plain_model(model: Any) -> Any:
     """Out of `pillion.trainable`, DDP, `torch.compile` and Fabric. What is left has the same weights."""
     module: Any = unwrap(model)
     while True:
-        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or internals.is_fabrics(module):
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or libraries.is_fabrics(module):
             module = module.module
         elif internals.COMPILED_CHILD in internals.children(module):
             (module,) = module.children()

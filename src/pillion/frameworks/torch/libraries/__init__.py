@@ -1,0 +1,1 @@
+"""What transformers, Accelerate and Lightning add to PyTorch's modules."""
