@@ -1,9 +1,7 @@
 """Files keep opening. If a test here fails, mend the code: `format-1/` and `programs.py` never change."""
 
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,6 @@ from tests.compatibility import programs
 from tests.compatibility.programs import RESUME_POINT, Witness, described
 from tests.harness import in_child
 from tests.ranks import on_ranks, values
-from tests.test_docs import ROOT, blocks_of
 
 FILES = Path(__file__).with_name("format-1")
 EXPECTED = json.loads((FILES / "expected.json").read_text())
@@ -27,27 +24,6 @@ KILLED = {
     "sharded-torch": [(7, "resume")],
     "sharded-jax": [(7, "resume")],
 }
-
-
-@pytest.fixture
-def copy(tmp_path):
-    """A clone dates every file today, and a fresh heartbeat from another host would count as a live writer."""
-
-    def copy(name):
-        target = shutil.copytree(FILES / name, tmp_path / name, symlinks=True)
-        for heartbeat in target.glob("heartbeat"):
-            os.utime(heartbeat, (0, 0))
-        return target
-
-    return copy
-
-
-@pytest.fixture(scope="module")
-def reader():
-    """The reader that `docs/format.md` prints."""
-    names = {}
-    exec(next(block for block in blocks_of(ROOT / "docs/format.md") if "def read_part" in block), names)
-    return names
 
 
 def arrays_in(value):
@@ -158,7 +134,9 @@ def test_model_files_load():
     assert described(pillion.load_model(FILES / "tree.safetensors")) == described(programs.arrays()["jax"])
 
 
-def test_the_files_name_no_place_on_any_machine():
-    files = [each for each in FILES.rglob("*") if each.is_file()]
-    assert len(files) > 100
-    assert [each for each in files if re.search(rb"""["' ]/[a-z]{3,}/""", each.read_bytes())] == []
+@pytest.mark.parametrize(("name", "least"), [("format-1", 100), ("format-1-additions", 70)])
+def test_the_files_name_no_place_on_any_machine(name, least):
+    files = [each for each in FILES.with_name(name).rglob("*") if each.is_file()]
+    assert len(files) > least
+    place = rb"""["' ]/[a-z]{3,}/|"host": ?"(?!host")"""
+    assert [each for each in files if re.search(place, each.read_bytes())] == []
