@@ -20,7 +20,7 @@ pytest: .venv/.dev ## Run the tests alone
 
 chaos: .venv/.dev ## Run the fault campaign and the other long tests, of which `make test` runs a slice
 	-$(BIN)/pip install --quiet --only-binary atheris --group fuzz
-	$(BIN)/pytest --long
+	$(BIN)/pytest -n 2 --dist worksteal --long
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -50,6 +50,14 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(0))
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    passed = terminalreporter.stats.get("passed", ()) if config.getoption("--long") else ()
+    if runs := [value for report in passed for name, value in report.user_properties if name == "killed run"]:
+        from tests.chaos.sigkill.test_campaign import table
+
+        terminalreporter.write(table(runs))
+
+
 def pytest_collection_finish():
     from pillion.run.record import sources
     from tests import inside

@@ -40,6 +40,7 @@ def test_strace_finds_no_other_operation(path, tmp_path, long):
     command = ["strace", "-ffy", "-s0", "-o", tmp_path / "trace", sys.executable, "-c", _SCRIPT, path]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[3])
     lines = [line for file in tmp_path.glob("trace.*") for line in file.read_text().splitlines() if str(path) in line]
+    lines = ["open(" if "F_DUPFD" in line else line for line in lines]  # a folder that is listed by its descriptor
     calls = [line.partition("(")[0] for line in lines if not _HARMLESS.match(line.partition("(")[0])]
     traced = collections.Counter(next((k for k, name in _KINDS.items() if re.match(name, c)), c) for c in calls)
     seen = collections.Counter(done.stdout.replace("create", "open").split())

@@ -31,23 +31,15 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("kills")
 
 
-@pytest.fixture(scope="module")
-def tally():
-    return collections.Counter()
-
-
-def test_no_kill_changes_what_a_run_leaves(seed, long, folder, tally, capsys):
+def test_no_kill_changes_what_a_run_leaves(seed, long, folder, record_property):
     chance, missing = random.Random(seed), set(campaign.CRITICAL)
     for loop, kills in (KILLS_IN_A_PIECE if long else KILLS_IN_CI).items():
         more = SLOW_TRACKERS[loop] if seed % 5 == 4 else ()
         while kills > 0:
             places = campaign.killed_run(Job(loop, ("tensorboard", *more)), folder, chance, kills, missing)
             kills, missing, more = kills - len(places), missing - set(places), ()
-            tally.update([(loop, "runs"), *((loop, place) for place in places)])
-    if long:
-        with capsys.disabled():
-            print(f"\n{table(tally)}")
-        assert not missing
+            record_property("killed run", [loop, *places])
+    assert not (long and missing)
 
 
 def test_a_planted_fault_is_found(fault, folder, monkeypatch):
@@ -58,9 +50,11 @@ def test_a_planted_fault_is_found(fault, folder, monkeypatch):
             campaign.killed_run(Job("torch", fault=fault), folder, chance, 1, {"save: write"})
 
 
-def table(tally):
+def table(runs):
+    """Of the places where the kills landed. `make chaos` ends with it."""
+    tally = collections.Counter((loop, place) for loop, *places in runs for place in ("runs", *places))
     rows = {place: [tally[loop, place] for loop in KILLS_IN_A_PIECE] for place in killer.ACTIVITIES}
     rows["all kills"] = list(map(sum, zip(*rows.values(), strict=True)))
     rows["runs"] = [tally[loop, "runs"] for loop in KILLS_IN_A_PIECE]
-    lines = [("so far", *KILLS_IN_A_PIECE, "all"), *((name, *counts, sum(counts)) for name, counts in rows.items())]
+    lines = [("", *KILLS_IN_A_PIECE, "all"), *((name, *counts, sum(counts)) for name, counts in rows.items())]
     return "".join(f"{name:12}" + "".join(f"{each:>7}" for each in rest) + "\n" for name, *rest in lines)
