@@ -6,6 +6,7 @@
 import collections
 import importlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import pillion
 from pillion.data.feeds import FEEDS
 from pillion.store import manifest
+from pillion.store.checkpoint import SavedCheckpoint
 from tests.cli.shell import call
 from tests.compatibility import added_programs
 from tests.compatibility.programs import RESUME_POINT, Witness, described
@@ -88,12 +90,16 @@ def test_columns_open_as_the_rows_that_they_were(copy, reader):
 def test_tables_open_as_whole_arrays(copy):
     run = pillion.open(copy("ranks"))
     assert described(run.load("stage")) == EXPECTED["ranks"][0]["state"]["stage"]
-    with pytest.warns(pillion.PillionWarning, match="rank"):
+    # Only `mesh` tells the three terms of the sum apart.
+    assert any("gradients" in key for key in SavedCheckpoint(run.checkpoint().path).of_single_ranks("norm"))
+    with pytest.warns(pillion.PillionWarning, match="Each rank had its own"):
         assert arrays_in(run.load("flat", framework="numpy"))
 
 
 def test_a_killed_loop_resumes_with_the_setting_that_it_had_taken(copy):
-    assert_resumed([in_child(added_programs.with_a_loop, path := copy("loop"), Witness())], [EXPECTED["loop"]])
+    outcome = in_child(added_programs.with_a_loop, path := copy("loop"), Witness())
+    assert_resumed([outcome], [EXPECTED["loop"]])
+    assert "replayed" not in outcome.output  # which would hide a misread mark in the prefetcher's loader
     assert changes(path) == [(1, {"optimizer.lr": (1.0, 2.0)})]
 
 
@@ -108,7 +114,9 @@ def test_an_edited_script_is_compared_with_the_saved_settings_and_samples(copy):
 def test_a_best_checkpoint_gives_the_scored_weights_and_goes_on_with_the_trained_ones(copy, tmp_path):
     run = pillion.open(path := copy("swapped"))
     assert [run.load("model", at)["weight"].tolist() for at in ("latest", "best")] == [[[5, 6]], [[10, 12]]]
-    assert call("fork", path, tmp_path / "fork", "--at", "best").code == 0
+    shutil.copytree(path, source := tmp_path / "source", symlinks=True)
+    shutil.rmtree(pillion.open(source).checkpoint().path)  # or the fork would start from this resume point
+    assert call("fork", source, tmp_path / "fork", "--at", "best").code == 0
     for each in (path, tmp_path / "fork"):
         assert_resumed([in_child(added_programs.with_swapped_weights, each, Witness())], [EXPECTED["swapped"]])
 
