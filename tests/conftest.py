@@ -74,6 +74,17 @@ def long(request):
     return request.config.getoption("--long")
 
 
+@pytest.fixture(scope="session")
+def with_trainers():
+    """A process that has imported the trainers, which takes longer than most tests."""
+    from tests.forking import Server
+
+    late = ("sklearn.datasets", "pytorch_lightning", "tensorboard.summary.writer.event_file_writer")
+    server = Server("tests.integrations.cases", "tests.integrations.examples", *late)
+    yield server
+    server.close()
+
+
 @pytest.fixture(autouse=True)
 def _no_accumulation_window_is_left_open():
     """All of a process's `Accelerator`s share one."""

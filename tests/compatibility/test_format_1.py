@@ -134,7 +134,7 @@ def test_model_files_load():
     assert described(pillion.load_model(FILES / "tree.safetensors")) == described(programs.arrays()["jax"])
 
 
-@pytest.mark.parametrize(("name", "least"), [("format-1", 100), ("format-1-additions", 70)])
+@pytest.mark.parametrize(("name", "least"), [("format-1", 100), ("format-1-additions", 70), ("format-1-stages", 20)])
 def test_the_files_name_no_place_on_any_machine(name, least):
     files = [each for each in FILES.with_name(name).rglob("*") if each.is_file()]
     assert len(files) > least

@@ -19,21 +19,12 @@ from tests.cli.shell import call
 from tests.compatibility import added_programs
 from tests.compatibility.programs import RESUME_POINT, Witness, described
 from tests.compatibility.test_format_1 import arrays_in, on_a_rank
-from tests.forking import Server
 from tests.harness import in_child
 from tests.ranks import on_ranks, values
 
 FILES = Path(__file__).with_name("format-1-additions")
 EXPECTED = json.loads((FILES / "expected.json").read_text())
 TRAINERS = "tests.compatibility.added_trainers"
-
-
-@pytest.fixture(scope="module")
-def server():
-    """A process that has imported the trainers, which takes longer than all the rest."""
-    server = Server(TRAINERS)
-    yield server
-    server.close()
 
 
 def assert_resumed(outcomes, expected):
@@ -130,8 +121,8 @@ def resume_under(name, path):
 
 
 @pytest.mark.parametrize("name", ["accelerate", "lightning", "transformers"])
-def test_a_killed_trainer_resumes(copy, server, name):
-    assert_resumed([server.call(resume_under, name, copy(name))], [EXPECTED[name]])
+def test_a_killed_trainer_resumes(copy, with_trainers, name):
+    assert_resumed([with_trainers.call(resume_under, name, copy(name))], [EXPECTED[name]])
 
 
 class Doubled(added_programs.Counter):
@@ -179,6 +170,6 @@ def from_pretrained(path):
     return model.config.n_head, {"model": weights, "adapters": described(adapters)}
 
 
-def test_a_run_is_bundled_for_transformers_and_peft(copy, server):
-    outcome = server.call(in_child, from_pretrained, copy("transformers"))
+def test_a_run_is_bundled_for_transformers_and_peft(copy, with_trainers):
+    outcome = with_trainers.call(in_child, from_pretrained, copy("transformers"))
     assert values([outcome]) == [(2, EXPECTED["transformers"]["state"])]

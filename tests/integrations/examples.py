@@ -1,4 +1,4 @@
-"""The trainers' examples, as commands. These run in `server`, so each Python that they start is its fork."""
+"""The trainers' examples, as commands. `check` runs these, so each Python that they start is its fork."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Lightning, the transformers Trainer, Accelerate and Fabric. `cases.py` has the bodies, which run in `server`."""
+"""Lightning, the transformers Trainer, Accelerate and Fabric. `cases.py` has the bodies, which `check` runs."""
 
 import pytest
 

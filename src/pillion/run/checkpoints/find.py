@@ -7,6 +7,7 @@ from typing import Any
 from pillion.errors import CorruptCheckpoint, listing
 from pillion.events import End
 from pillion.group import Group, on_main, together
+from pillion.run.checkpoints import stages
 from pillion.run.checkpoints.run_state import ResumePoint
 from pillion.store import commit, lineage
 from pillion.store.checkpoint import SavedCheckpoint, checkpoint_paths
@@ -61,6 +62,8 @@ def find(folder: RunFolder, group: Group) -> ResumeSource:
             f"No resume point of {folder.path} verifies. {' '.join(map(str, list(damaged.values())[:3]))} "
             'Restore the files from a copy, or start afresh with resume="fresh", which moves this run aside.'
         )
+    if source.latest:
+        stages.require_all_listed(source.latest, group)
     start = f"resumes from step {source.step}" if source.latest else "starts from its beginning"
     for path, damage in damaged.items():
         moved = commit.set_aside(path) if group.rank == 0 else path
