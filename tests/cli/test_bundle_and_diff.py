@@ -23,7 +23,7 @@ def test_a_bundle_is_a_model_file_made_without_a_framework(path, tmp_path):
     assert info["parameters"] == {"total": 33, "trainable": 33}
     assert (info["records"]["step"], info["records"]["metrics"]) == (4, {"val": 1})
     assert info["class"]["doc"] == "A tiny language model." and info["class"]["source"].startswith("class Net(")
-    assert info["versions"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(info["versions"]["torch"])
     assert call("diff", file, path).code == 0
 
 

@@ -196,11 +196,12 @@ def test_an_array_that_differs_in_two_elements_is_saved_for_each_rank(path):
 
 def said(rank, path, what):
     model = {"hook": layouts.ddp_with_power_sgd, "held": layouts.fsdp2, "anew": layouts.ddp}[what]().model
+    first = model  # stays alive, as it would until a collection
     with pillion.Run(path) as run:
         run.track(model=getattr(model, "module", model))
         for step in run.steps(1):
             if what == "anew":
-                model = torch.nn.parallel.DistributedDataParallel(model.module)
+                model = torch.nn.parallel.DistributedDataParallel(first.module)
             if what == "held":
                 model.set_requires_gradient_sync(False)
             layouts.backward(model, step)

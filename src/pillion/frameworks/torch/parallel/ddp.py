@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
@@ -28,6 +29,8 @@ class Reducers:
     def __init__(self) -> None:
         self._known: dict[str, Reducer] = {}
         self._seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._built_since: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._hook: RemovableHandle | None = None
 
     def find(self, names: Mapping[int, str]) -> dict[str, "Reducer"]:
         """A wrapper that is new since the last call takes the place of an older one, as after unfreezing a layer."""
@@ -44,10 +47,18 @@ class Reducers:
             if others and self._known[name].will_rebuild():
                 warn(f"Several DDPs wrap {name}, so a resume may differ by rounding. Delete those that do not train.")
         self._known = {name: each for name, each in sorted(self._known.items()) if each.is_alive()}
+        if self._hook is None and any(each.order_matters for each in self._known.values()):
+            self._hook = register_module_module_registration_hook(self._note_wrapper)
         return self._known
 
+    def _note_wrapper(self, parent: torch.nn.Module, *_: Any) -> None:
+        """The DDP that it replaces may stay alive, and a search at each save would take too long."""
+        if isinstance(parent, DistributedDataParallel):
+            self._built_since.add(parent)
+
     def state_dict(self) -> dict[str, Any]:
-        if gone := [name for name, each in self._known.items() if each.order_matters and not each.is_alive()]:
+        rewrapped = {id(each) for ddp in self._built_since - self._seen for each in ddp.parameters()}
+        if gone := [name for name, each in self._known.items() if each.order_matters and each.is_replaced(rewrapped)]:
             warn(
                 f"The DDP around {listing(gone)} was replaced inside the loop, so a resume from here differs by "
                 "rounding. Wrap the model anew only between two loops."
@@ -56,6 +67,9 @@ class Reducers:
 
     def close(self) -> None:
         self._seen.clear()
+        if self._hook:
+            self._hook.remove()
+            self._hook = None
         while self._known:
             self._known.popitem()[1].stop_listening()
 
@@ -94,6 +108,9 @@ class Reducer:
 
     def is_alive(self) -> bool:
         return self._ddp() is not None
+
+    def is_replaced(self, rewrapped: set[int]) -> bool:
+        return not (self.is_alive() and rewrapped.isdisjoint(map(id, self._parameters)))
 
     def will_rebuild(self) -> bool:
         return self.order_matters and internals.will_rebuild_buckets(self.ddp)
