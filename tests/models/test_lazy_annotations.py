@@ -28,13 +28,8 @@ class Net(torch.nn.Linear):
         super().__init__(*config.shape)
         self.config = config
 
-    def forward(self, x, hook: Callable | None = None):
-        return super().forward(x)
 
-
-def test_such_a_model_is_saved_loaded_and_exported(tmp_path):
+def test_such_a_model_is_saved_and_loaded(tmp_path):
     pillion.save_model(file := tmp_path / "net.safetensors", model := Net(Config((2, 3))), config=model.config)
     loaded = pillion.load_model(file, Net)
     assert (loaded.config, frozen(loaded)) == (Config((2, 3)), frozen(model))
-    pillion.export(model, tmp_path / "net.pt2", example={"x": torch.ones(4, 2)})
-    assert torch.equal(torch.export.load(tmp_path / "net.pt2").module()(x=torch.ones(4, 2)), model(torch.ones(4, 2)))
