@@ -1,10 +1,13 @@
 """Signals pause a run at a boundary, whoever else in the process group they hit."""
 
 import functools
+import itertools
 import os
 import signal
 import threading
 import time
+from multiprocessing.process import BaseProcess
+from unittest import mock
 
 import psutil
 import pytest
@@ -122,6 +125,29 @@ def test_a_signal_to_the_whole_group_spares_the_workers_until_the_pause(number, 
     assert outcome.code == 128 + number, outcome.output
     assert "children: 0" in outcome.output and "Traceback" not in outcome.output
     assert steps_saved(path) == [("resume", 9)]
+    assert_exact(script, path, [], every=1000)
+
+
+def signalled_as_workers_start(started, run, here):
+    """A resume is not at a boundary yet when it starts them, so the signal pauses it on the spot."""
+    start, count = BaseProcess.start, itertools.count(1)
+
+    def start_and_signal(process):
+        start(process)
+        if next(count) == started:
+            send(signal.SIGTERM, run)
+            time.sleep(0.2)
+
+    with mock.patch.object(BaseProcess, "start", start_and_signal):
+        return with_workers(False, run, here)
+
+
+@pytest.mark.parametrize("started", [1, 2])
+def test_a_signal_while_a_resume_starts_the_workers_leaves_none(started, path):
+    script = functools.partial(with_workers, False)
+    assert attempt(script, path, 8, how=pillion.Run.pause, every=1000).code == 75
+    outcome = attempt(functools.partial(signalled_as_workers_start, started), path, None, every=1000)
+    assert outcome.code == 128 + signal.SIGTERM and "children: 0" in outcome.output, outcome.output
     assert_exact(script, path, [], every=1000)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing.util
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -42,11 +42,20 @@ class Pool:
             persistent_workers=loader.persistent_workers,
             **{name: getattr(loader, name) for name in _OPTIONS if hasattr(loader, name)},
         )
-        with _signals_held(loader):
-            self._iterator: Any = iter(self._stand_in)
-        # Workers that shrug off SIGTERM would hang multiprocessing's exit handler. In a process that it has started,
-        # `atexit` would come too late.
-        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=20) if loader.num_workers else None
+        self._iterator: Any = None
+        self._at_exit = None
+        others = set(multiprocessing.active_children())
+        try:
+            with _signals_held(loader):
+                self._iterator = iter(self._stand_in)
+            # Workers that shrug off SIGTERM would hang multiprocessing's exit handler. In a process that it has
+            # started, `atexit` would come too late.
+            if loader.num_workers:
+                self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=20)
+        except BaseException:  # such as a pause, which waits for no boundary while a resume catches up
+            self.close()
+            _kill(set(multiprocessing.active_children()) - others)
+            raise
 
     def restart(self, indices: Indices) -> None:
         self._sampler.indices = indices
@@ -61,15 +70,20 @@ class Pool:
         return [each[1] for each in internals.prefetched(self._iterator) if isinstance(each, list)]
 
     def close(self) -> None:
-        if self._at_exit:
-            self._at_exit.cancel()
         processes = internals.worker_processes(self._iterator)
         if processes and self._pid == os.getpid():
             with contextlib.suppress(RuntimeError):  # a worker that has died, which the loop has been told of
                 internals.shut_down(self._iterator)
-            for process in processes:
-                process.kill()
-                process.join()
+            _kill(processes)
+        if self._at_exit:  # last, since a pause may cut this short too
+            self._at_exit.cancel()
+
+
+def _kill(processes: Iterable[Any]) -> None:
+    for process in processes:
+        with contextlib.suppress(RuntimeError):  # torch's handler of SIGCHLD reports the death
+            process.kill()
+            process.join()
 
 
 def seeder_state(loader: DataLoader[Any]) -> bytes:
