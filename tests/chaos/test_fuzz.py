@@ -23,12 +23,17 @@ FOUND = {
     "opening": [Put("dtype", "9" * 5000)],
     "capture_file": [Put("step", {}), Put("attempt", math.inf)],
     "python_structure": [Put("b", math.nan)],
-    "torch_structure": [Put("1.num_batches_tracked", 0), Put("size", [0, 0])],
+    "torch_structure": [
+        *(Put("1.num_batches_tracked", 0), Put("size", [0, 0]), Put(".generator", 1 << 31)),
+        Put("0.bias", {"is": "object", "kind": "path", "type": "x:y", "value": "x"}),
+        Put("", {"is": "array", "value": "5..generator"}),
+    ],
     "jax_structure": [
         Put("key_impl", "x"),
         Put("spec", [{}]),
         Put("spec", ["x", "x"]),
         Put("axes", [["x", 1 << 40, "Auto"]]),
+        b"=\xf7\x98l\xb4",  # a number for the keywords of a `Partial`
     ],
     "model_file": [Put("name", []), Put("records", 1), Put("version", [])],
     "yaml": [b"a: !!bool x", b"a: !!timestamp x"],

@@ -39,7 +39,15 @@ class PytreeAdapter(Adapter):
         if children.keys() != saved.state.keys():
             raise planner.mismatch(f"has the fields {listing(children)}, and was saved with {listing(saved.state)}")
         restored = [plan(saved.state[key], child, key) for key, child in children.items()]
-        return lambda: structure.unflatten([child() for child in restored])
+
+        def restore() -> Any:
+            values = [child() for child in restored]
+            try:
+                return structure.unflatten(values)
+            except (TypeError, ValueError) as error:
+                raise planner.mismatch(f"cannot be built from its saved fields ({error})") from error
+
+        return restore
 
 
 def children_of(node: Any) -> tuple[dict[Any, Any], Any]:

@@ -187,6 +187,6 @@ def _slot(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], Any]) -
 
     def write(state: bytes) -> None:
         if state != read():  # setting a CUDA generator, even to its own state, reseeds cuDNN's recurrent dropout
-            put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            put(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8))
 
     return Slot(read, write)

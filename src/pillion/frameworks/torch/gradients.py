@@ -7,6 +7,7 @@ import torch
 
 from pillion.frameworks.base import Planner, Thunk
 from pillion.frameworks.torch.internals import write_count
+from pillion.frameworks.torch.tensors import require_saved
 
 _SPENT_AT = "_pillion_spent_at"
 
@@ -36,6 +37,7 @@ def training_state(parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
 
 def plan_training_state(saved: Mapping[str, Any], parameters: Mapping[str, torch.Tensor], planner: Planner) -> Thunk:
     frozen, spent = set(saved["frozen"]), set(saved["spent"])
+    require_saved(saved["gradients"], planner)
     gradients = planner.plan_anew(saved["gradients"], dict(parameters), "grad")
 
     def restore() -> None:

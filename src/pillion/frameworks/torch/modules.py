@@ -106,6 +106,7 @@ class ModuleAdapter(Adapter):
         view.check_frozen(extras["fingerprints"], planner)
         state = {**saved.state, **extras.get("trained", {})}
         entries = {name: view.plan_entry(name, item, planner) for name, item in state.items()}
+        tensors.require_saved(extras["buffers"], planner)
         buffers = planner.plan_loosely(extras["buffers"], view.unlisted_buffers())
         training = gradients.plan_training_state(extras, view.parameters, planner)
         attributes = planner.context.hooks_of("torch").module_attributes.plan(extras, view.modules, view.owned, planner)
@@ -175,8 +176,8 @@ class ModuleView:
     def plan_entry(self, name: str, saved: Any, planner: Planner) -> Thunk:
         live = self.entries.get(name, MISSING)
         is_weight = isinstance(live, torch.Tensor) and not name.endswith("_extra_state")
-        if is_weight and not isinstance(saved, SavedArray | SavedObject):
-            raise planner.mismatch(f"is a tensor, and was saved as a {type(saved).__name__}", name)
+        if is_weight and not isinstance(saved, SavedArray):
+            tensors.require_saved({name: saved}, planner)
         if not isinstance(live, torch.Tensor) or name in self.lazy or not isinstance(saved, SavedArray):
             return planner.plan_anew(saved, MISSING if name in self.lazy else live, name)
         if self._tied_to.setdefault(tensors.identity(live), saved.identity) != saved.identity:

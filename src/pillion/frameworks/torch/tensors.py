@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pillion.errors import Untrackable, UsageError
-from pillion.frameworks.base import MISSING, ArraySpec, SavedArray
+from pillion.frameworks.base import MISSING, ArraySpec, Planner, SavedArray, SavedObject
 from pillion.frameworks.torch import cuda, distributed
 from pillion.store import dtypes, staging
 from pillion.store.dtypes import Bytes
@@ -187,3 +187,11 @@ def copyable(array: torch.Tensor) -> torch.Tensor:
 
 def as_float64(tensor: torch.Tensor) -> NDArray[np.float64]:
     return to_numpy(tensor.detach().cpu().double())
+
+
+def require_saved(values: Mapping[str, Any], planner: Planner) -> None:
+    """Refuses what would not be built as a tensor."""
+    for name, each in values.items():
+        is_dense = isinstance(each, SavedArray) and each.framework == "torch"
+        if not (is_dense or (isinstance(each, SavedObject) and each.kind in ("torch.leaf", "torch.sparse"))):
+            raise planner.mismatch("is a tensor, and was saved as something else", name)
