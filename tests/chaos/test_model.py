@@ -102,7 +102,7 @@ class RunAndModel(RuleBasedStateMachine):
         self.path, self.script = self.scratch / "run", None
         self.points = []
         """Each resume point, as the number of actions that it holds."""
-        self.crash = None
+        self.crash, self.best = None, set()
 
     @initialize(phases=st.lists(PHASES, min_size=1, max_size=3), length=st.integers(1, 3), policy=POLICIES)
     def begin(self, phases, length, policy):
@@ -128,6 +128,12 @@ class RunAndModel(RuleBasedStateMachine):
         self.run, done = next(self.script)
         assert done == self.actions[: self.place + 1]
         self.settle()
+        before, self.best = (
+            self.best,
+            {each.path for each in pillion.open(self.path).checkpoints() if each.kind == "best"},
+        )
+        if self.best - before:
+            self.prune(self.policy)  # as after any save, which shows once the policy has narrowed
         self.check("running", self.place)
 
     def settle(self):
@@ -206,6 +212,7 @@ class RunAndModel(RuleBasedStateMachine):
         with pytest.raises(ZeroDivisionError):
             self.script.throw(ZeroDivisionError())
         self.crash = self.actions[self.place].step
+        self.prune(self.policy)  # after the crash's checkpoint
         self.check("failed", self.place + 1)
         self.start(self.policy)
 
@@ -228,6 +235,7 @@ class RunAndModel(RuleBasedStateMachine):
     def finish(self, more, further):
         """Then the script runs again: as it is, with a larger budget, or with one more phase."""
         assert next(self.script, None) is None
+        self.prune(self.policy)  # even if this attempt has saved nothing
         self.check("finished", self.place)
         ranked = sorted((each.score, each.step) for each in self.actions if each.item == TAIL)
         assert sorted(self.steps_saved("best")) == sorted(step for _, step in ranked[:2])
