@@ -67,6 +67,26 @@ def test_sync_sends_odd_names_media_and_a_changed_config(home, uri):
     assert sorted(each.suffix for each in artifacts.rglob("step-*/*")) == [".gif", ".png", ".txt"]
 
 
+def connect(folder, dies_at=None):
+    import sqlalchemy
+
+    @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
+    def die(connection, cursor, statement, *_):
+        if dies_at and dies_at in statement:
+            os._exit(9)
+
+    trackers.settle_in(folder)
+    return pillion.MLflow(tracking_uri="sqlite:///mlflow.db").connect(pillion.open("run"), None).where
+
+
+def test_a_kill_while_the_database_is_made_leaves_none_that_is_half_made(path):
+    trackers.log_everything(path)
+    assert in_child(connect, path.parent, "CREATE TABLE evaluation_datasets").code == 9
+    outcome = in_child(connect, path.parent)
+    assert outcome.code == 0 and outcome.value.startswith("MLflow run"), outcome.output
+    assert [each.name for each in path.parent.glob("*mlflow.db*")] == ["mlflow.db"]
+
+
 @given(name=st.text(max_size=400) | st.text("a./ @", max_size=8), other=st.text("a./ @", max_size=8))
 def test_every_name_becomes_one_that_mlflow_takes_and_stays_distinct(home, name, other):
     from mlflow.utils.validation import _validate_metric_name

@@ -1,9 +1,11 @@
 """Sends a run to MLflow."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from pillion.events import Event, Media, Metrics, Status
@@ -13,6 +15,7 @@ from pillion.history.table import flattened
 from pillion.plugins.base import plugin
 from pillion.plugins.sinks.backlog import Sent, parse_sent
 from pillion.plugins.sinks.tracker import Connection, Listener, Timeout, Tracker, describe, safe_name
+from pillion.store import files
 
 _ID, _SENT = "pillion.id", "pillion.sent"
 _LONGEST_PARAM = 6000
@@ -55,12 +58,13 @@ class _Client(Connection):
         # Its own seven retries take minutes. The sender tries again anyway, and says so in the meantime.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        from mlflow import MlflowClient, entities
+        from mlflow import MlflowClient, entities, get_tracking_uri
 
+        key = re.sub(r"\W", "_", run.id)
+        _create_database(options.tracking_uri or get_tracking_uri(), key)
         self._client = client = MlflowClient(options.tracking_uri)
         self._run, self._listener, self._entities = run, listener, entities
         experiment = self._experiment(options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"))
-        key = re.sub(r"\W", "_", run.id)
         tags = {safe_name(name): value for name, value in (options.tags or {}).items()} | {_ID: key}
         found = client.search_runs([experiment], f"tags.`{_ID}` = '{key}'", max_results=1)
         run_name = options.run_name or run.path.name
@@ -116,6 +120,23 @@ class _Client(Connection):
             self._client.log_dict(self._id, event.data, f"{place}.json")
         elif path := media.file_of(self._run.path, event):
             self._client.log_artifact(self._id, str(path), place)
+
+
+def _create_database(uri: str, key: str) -> None:
+    """MLflow takes seconds to make the tables of a new SQLite file, and can never open one that it has half made."""
+    from mlflow import MlflowClient
+
+    if not (found := re.fullmatch(r"sqlite:///([^?%:]+)", uri)):
+        return
+    path = Path(found[1])
+    temporary = path.with_name(f"{files.TEMPORARY}{key}-{path.name}")
+    for left in (temporary, Path(f"{temporary}-journal")):
+        left.unlink(missing_ok=True)
+    if not path.exists():
+        MlflowClient(f"sqlite:///{temporary}").search_experiments(max_results=1)
+        with contextlib.suppress(OSError):  # another run was quicker, or there are no links and MLflow makes it
+            os.link(temporary, path)
+        temporary.unlink()
 
 
 def _new_params(config: dict[str, Any], held: dict[str, str]) -> Iterator[tuple[str, str]]:
