@@ -33,6 +33,7 @@ FOUND = {
         Put("spec", [{}]),
         Put("spec", ["x", "x"]),
         Put("axes", [["x", 1 << 40, "Auto"]]),
+        Put("axes", [["x", 0, "Auto"]]),
         b"=\xf7\x98l\xb4",  # a number for the keywords of a `Partial`
     ],
     "model_file": [Put("name", []), Put("records", 1), Put("version", [])],

@@ -113,7 +113,7 @@ def _sharding(saved: dict[str, Any] | None, like: Any) -> Sharding | None:
         )
     names, sizes, kinds = zip(*saved["mesh"]["axes"], strict=True) if saved["mesh"]["axes"] else ((), (), ())
     wanted = saved["mesh"]["devices"] or range(math.prod(sizes))
-    if not all(number in devices for number in wanted):
+    if not (wanted and all(number in devices for number in wanted)):  # an empty mesh would abort the process
         return live
     grid = np.array([devices[number] for number in wanted]).reshape(sizes)
     mesh = Mesh(grid, names, axis_types=tuple(AxisType[kind] for kind in kinds))
