@@ -27,6 +27,7 @@ FOUND = {
         *(Put("1.num_batches_tracked", 0), Put("size", [0, 0]), Put(".generator", 1 << 31)),
         Put("0.bias", {"is": "object", "kind": "path", "type": "x:y", "value": "x"}),
         Put("", {"is": "array", "value": "5..generator"}),
+        b";\xba$\x16\xba",  # a gradient of integers
     ],
     "jax_structure": [
         Put("key_impl", "x"),

@@ -49,6 +49,10 @@ def plan_training_state(saved: Mapping[str, Any], parameters: Mapping[str, torch
                 parameter.grad = torch.zeros_like(parameter)
                 mark_spent([parameter])
             else:
-                parameter.grad = written[name].to(parameter.device) if name in written else None
+                gradient = written[name].to(parameter.device) if name in written else None
+                try:
+                    parameter.grad = gradient
+                except RuntimeError as error:  # of another shape or dtype
+                    raise planner.mismatch(f"does not take its saved gradient ({error})", name) from error
 
     return restore
