@@ -42,6 +42,30 @@ def test_a_healthy_resume_says_how_many_steps_it_reproduced(path):
     assert [(each.exact, each.steps) for each in audits(path)] == [(True, 7)]
 
 
+def until_an_error(path, at):
+    with pillion.Run(path, defaults=False, plugins=[pillion.Norms(every=1), pillion.Checkpoint(every=2)]) as run:
+        s = run.track(w=np.ones(1))
+        for step in run.steps(4):
+            run.log(mean=1.0)
+            1 / (step != at)
+            s.w += 1
+            run.log(mean=3.0)
+
+
+@pytest.mark.parametrize(("errors", "is_killed"), [([3, 2], False), ([2, 3], False), ([2, 3], True)])
+def test_a_step_that_an_error_cut_short_is_no_difference(path, errors, is_killed, recwarn):
+    """Its means lack their later terms, and its norms the update."""
+    for at in errors:
+        with pytest.raises(ZeroDivisionError):
+            until_an_error(path, at)
+        if is_killed:  # as by a launcher, while the crash's checkpoint is written
+            journal = max(path.glob("attempts/*/events.jsonl"))
+            journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
+            journal.with_suffix(".index").unlink()
+    until_an_error(path, None)
+    assert ([str(each.message) for each in recwarn], pillion.open(path).step) == ([], 4)
+
+
 def test_steps_from_before_the_first_checkpoint_are_audited_too(path):
     attempt(functools.partial(script, None), path, 3, every=10)
     assert "3 steps reproduced exactly" in attempt(functools.partial(script, None), path, every=10).output

@@ -218,7 +218,11 @@ class Attempt:
     def _fail(self, error: BaseException) -> None:
         self.group.hurry()
         with self.signals.held():
+            self.loop.retract()
+            self._auditor.end_at(self._cursor.step)
             self.loop.abandon_step()
+            if self.state.has_trained:  # for the next audit, in case of a kill during the save
+                self.view.record(self.state.position_in(self._cursor.budget))
             if self.tracked.things and self.state.stage is not CATCHING_UP:
                 self.saver.save_crash()
         if isinstance(error, NameError) and self.source.latest:
@@ -236,6 +240,7 @@ class Attempt:
         self.status, hurry = status or "failed", self.signals.insisted
         atexit.unregister(self._at_exit)
         self.loop.retract()
+        self._auditor.end_at(self._cursor.step)
         step = self.source.step if self.state.stage is CATCHING_UP else self._cursor.step
 
         def close_journal() -> None:

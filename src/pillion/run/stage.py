@@ -48,8 +48,10 @@ class LoopState:
 
     def position(self) -> Position | None:
         """Safe from any thread."""
-        cursor, budget = self.cursor, self.budget
-        if budget is None or self.stage is CATCHING_UP:
-            return None
+        budget = self.budget
+        return None if budget is None or self.stage is CATCHING_UP else self.position_in(budget)
+
+    def position_in(self, budget: Budget) -> Position:
+        cursor = self.cursor
         step, epoch, batch, batches = cursor.step, cursor.epoch, cursor.batch, self.steps_in_pass
         return Position(step=step, epoch=epoch, batch=batch, batches=batches, steps=budget.steps, epochs=budget.epochs)

@@ -7,11 +7,11 @@ import statistics
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from pillion import console, errors
 from pillion.clocks import is_measured
-from pillion.events import ONLY_ROUNDING, Audit, End, Metrics, Stats
+from pillion.events import ONLY_ROUNDING, Audit, End, Event, Metrics, Position, Stats
 from pillion.frameworks import repeatable
 from pillion.history.columns import Columns
 from pillion.run.checkpoints.devices import Devices
@@ -48,6 +48,8 @@ class Auditor:
         self._last_step = 0
         self._changed: list[str] = []
         self.active = self._from_the_start = False
+        self.is_held = False
+        """While a loop is being left, and it is not yet known whether its last step counts."""
 
     def load(self, folder: RunFolder, attempt: int, parent: dict[str, Any] | None, code: str, config: Any) -> None:
         try:
@@ -78,7 +80,12 @@ class Auditor:
     def see(self, step: int, values: Values) -> None:
         """A value that is still on a device is compared later."""
         self._waiting.append((step, values))
-        self._report(self._compare(wait=False))
+        if not self.is_held:
+            self._report(self._compare(wait=False))
+
+    def end_at(self, step: int) -> None:
+        """The attempt ends. What is logged for a later step is from one that was cut short, and may well differ."""
+        self._last_step = min(self._last_step, step)
 
     def conclude(self) -> None:
         if self.active:
@@ -188,8 +195,13 @@ def _abandoned(folder: RunFolder, attempt: int, parent: dict[str, Any] | None) -
     start, path = lineage.start_of(folder, attempt), folder.journal(attempt)
     if start is None or not (start.parent == parent or (parent and parent["attempt"] == attempt)):
         return
-    last = next(lineage.read_backwards(path), None)
-    whole = last.step if isinstance(last, End) else math.inf  # the step that an error cut short has only some values
+    # The step that an error cut short has other values. A position says so, should a kill have come before the end.
+    tail = itertools.takewhile(lambda each: not _is_computed(each), lineage.read_backwards(path))
+    whole = min((each.step for each in tail if isinstance(each, End | Position)), default=math.inf)
     for event in lineage.read(path, parent["offset"] if parent and parent["attempt"] == attempt else 0):
-        if isinstance(event, Metrics) and not isinstance(event, Stats) and event.step <= whole:
+        if _is_computed(event) and event.step <= whole:
             yield event
+
+
+def _is_computed(event: Event) -> TypeGuard[Metrics]:
+    return isinstance(event, Metrics) and not isinstance(event, Stats)

@@ -424,6 +424,7 @@ class Loop:
         state, cursor = self.state, self._cursor
         counts = cursor.step, cursor.epoch, cursor.batch
         left = self._early_exit or EarlyExit(counts, was_catching_up=state.stage is CATCHING_UP)
+        self.auditor.is_held = True
         try:
             self._require_caught_up()
             if state.stage is IN_STEP:
@@ -437,6 +438,7 @@ class Loop:
         except Exception as error:
             left.error = left.error or error
         finally:
+            self.auditor.is_held = False
             if state.stage is not CLOSED:
                 self._early_exit, state.stage = left, LEFT_EARLY
 
