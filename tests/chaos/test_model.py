@@ -128,12 +128,10 @@ class RunAndModel(RuleBasedStateMachine):
         self.run, done = next(self.script)
         assert done == self.actions[: self.place + 1]
         self.settle()
-        before, self.best = (
-            self.best,
-            {each.path for each in pillion.open(self.path).checkpoints() if each.kind == "best"},
-        )
-        if self.best - before:
+        best = {each.path for each in pillion.open(self.path).checkpoints() if each.kind == "best"}
+        if best - self.best:
             self.prune(self.policy)  # as after any save, which shows once the policy has narrowed
+        self.best = best
         self.check("running", self.place)
 
     def settle(self):

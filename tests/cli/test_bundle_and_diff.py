@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import subprocess
 import sys
 
@@ -23,7 +24,7 @@ def test_a_bundle_is_a_model_file_made_without_a_framework(path, tmp_path):
     assert info["parameters"] == {"total": 33, "trainable": 33}
     assert (info["records"]["step"], info["records"]["metrics"]) == (4, {"val": 1})
     assert info["class"]["doc"] == "A tiny language model." and info["class"]["source"].startswith("class Net(")
-    assert torch.__version__.startswith(info["versions"]["torch"])
+    assert info["versions"]["torch"] == importlib.metadata.version("torch")
     assert call("diff", file, path).code == 0
 
 

@@ -243,7 +243,8 @@ def through_a_helper(optimizer, n):
     ],
 )
 def test_a_changed_function_that_is_not_named_is_warned_of_once(path, schedule, change):
-    assert train(path, 3, build(schedule, 0.1, 8)) + train(path, 4, build(schedule, 0.1, 8))
+    unchanged = train(path, 3, build(schedule, 0.1, 8)) + train(path, 4, build(schedule, 0.1, 8))
+    assert unchanged == plain(4, build(schedule, 0.1, 8))
     with pytest.warns(pillion.PillionWarning, match=re.escape(change) + r'.*prefer_script=\["scheduler"\]'):
         used = train(path, 6, build(schedule, 0.1, 12))
     used += train(path, 7, build(schedule, 0.1, 12))

@@ -195,16 +195,17 @@ def test_an_array_that_differs_in_two_elements_is_saved_for_each_rank(path):
 
 
 def said(rank, path, what):
-    model = {"hook": layouts.ddp_with_power_sgd, "held": layouts.fsdp2, "anew": layouts.ddp}[what]().model
-    first = model  # stays alive, as it would until a collection
+    model = {"hook": layouts.ddp_with_power_sgd, "held": layouts.fsdp2, "anew": layouts.ddp}[what.split()[0]]().model
+    kept = [model] * (what == "anew beside the old")
     with pillion.Run(path) as run:
         run.track(model=getattr(model, "module", model))
         for step in run.steps(1):
-            if what == "anew":
-                model = torch.nn.parallel.DistributedDataParallel(first.module)
+            if what.startswith("anew"):
+                model = torch.nn.parallel.DistributedDataParallel(model.module)
             if what == "held":
                 model.set_requires_gradient_sync(False)
             layouts.backward(model, step)
+    kept.clear()
 
 
 @pytest.mark.parametrize(
@@ -213,6 +214,7 @@ def said(rank, path, what):
         ("hook", "The PowerSGDState of DDP's"),
         ("held", "FSDP holds gradients that it has not"),
         ("anew", "The DDP around"),
+        ("anew beside the old", "The DDP around"),
     ],
 )
 def test_state_in_a_wrapper_that_is_not_saved_is_named(what, warning, path):
