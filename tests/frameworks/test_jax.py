@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import pillion
 from pillion.store import streams
-from tests.harness import PlainRun, assert_exact, frozen
+from tests.harness import PlainRun, assert_exact, frozen, in_child
 from tests.roundtrip import restore, save
 
 
@@ -332,3 +332,19 @@ def test_it_all_loads_without_jax(path):
         with_optax(optimizer, make_step(optimizer), run, 6)
     done = subprocess.run([sys.executable, "-c", READER, path], capture_output=True, text=True)
     assert done.stdout.split() == ["ndarray", "bfloat16", "uint32", "2"], done.stderr
+
+
+def with_a_deleted_array(path):
+    with pillion.Run(path) as run:
+        s, gone = run.track(x=jnp.zeros(3)), jnp.ones(())
+        gone.delete()
+        for _ in run.steps(3):
+            s.x += gone.size
+        with pytest.raises(Exception, match="has been deleted"):
+            run.log(gone=gone)
+    return s.x.tolist()
+
+
+def test_an_array_that_the_script_has_deleted_does_not_crash_the_process(path):
+    outcome = in_child(with_a_deleted_array, path)
+    assert (outcome.code, outcome.value) == (0, [3, 3, 3]), outcome.output

@@ -124,6 +124,28 @@ def test_jax_donates_its_state_during_the_transfer(tmp_path):
     assert succeeds(donating, tmp_path) >= 2 and holds_its_step(tmp_path, SETTLED)
 
 
+def near_the_limit(path, steps):
+    """The state takes 35% of the limit, and a step as much again."""
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.02"
+    import jax
+
+    size = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", SIZE) // 4 // 20
+    advance = jax.jit(lambda state: {name: each + 1 for name, each in state.items()}, donate_argnums=0)
+    state = {name: jax.numpy.zeros(size) for name in "abcdefg"}
+    with pillion.Run(path) as run:
+        s = run.track(state=state)
+        for _ in run.steps(steps):
+            jax.block_until_ready([jax.numpy.ones(size) for _ in state])
+            s.state = advance(s.state)
+
+
+def test_a_jax_resume_fits_where_its_fresh_start_did(tmp_path):
+    pytest.importorskip("jax")
+    for steps in (2, 4):
+        succeeds(near_the_limit, tmp_path, steps)
+    assert holds_its_step(tmp_path, 4)
+
+
 @needs_cuda
 def test_a_resume_copies_from_pinned_memory(tmp_path):
     saved, pinned, copy = torch.randn(9, 7, device="cuda").T, [], torch.Tensor.copy_

@@ -389,6 +389,14 @@ class Framework(ABC):
         """
         raise MemoryError
 
+    def crowding(self, arrays: Mapping[str, Any]) -> list[str]:
+        """The names of those that the script has donated, if a device would have been short of memory otherwise."""
+        return []
+
+    def free(self, array: Any) -> bool:
+        """Ends it as a donation would. False if it was gone already."""
+        return False
+
     def channel(self) -> Channel | None:
         """Set once the script has joined other processes."""
         return None

@@ -16,6 +16,7 @@ from pillion.state import digests
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_epoch_start
 from pillion.state.encode import Part, encode, encode_epoch_start, encode_new, object_settings
+from pillion.state.initial import InitialArrays
 from pillion.state.restore import Intact, Restoration, Restorer
 from pillion.store import files
 from pillion.store.checkpoint import ArrayReader, SavedCheckpoint
@@ -73,6 +74,7 @@ class Tracked:
         "assigned_in_steps?": [str],
         "names?": [str],
         "devices?": [str],
+        "donated?": [str],
         "reducers?": {str: {"order": [int], "has_synced": bool}},
     }
     """Of `notes`."""
@@ -92,6 +94,7 @@ class Tracked:
         self._assigned_in_steps: set[str] = set()
         """Since the pass began. What the head assigned before that, such as a constant, must not be written to."""
         self._first_ids: dict[str, dict[Path, int]] = {}
+        self._initial = InitialArrays()
         self.of_plugins: set[str] = set()
         self.of_trainer: set[str] = set()
         """The parts that `run.fit` has tracked, and tracks anew if a notebook calls it again."""
@@ -142,6 +145,7 @@ class Tracked:
         self.of_plugins.update(things if of_plugin else ())
         self._reassigned -= things.keys()
         self._first_ids.update((name, part.ids) for name, part in parts.items())
+        self._initial.add(parts.values())
         self.watch(parts)
         return parts
 
@@ -160,7 +164,8 @@ class Tracked:
 
     def start_training(self, before_update: Callable[[str, Any], None] | None) -> None:
         self._is_training = True
-        self.watch(self.encode())
+        self.watch(parts := self.encode())
+        self._initial.free(parts.values())
         for adapter, value in self.objects.values():
             adapter.start(value)
         for hooks in self.framework_hooks():
@@ -204,6 +209,7 @@ class Tracked:
         return {
             "names": list(parts),
             "devices": device_kinds(parts),
+            "donated": self._initial.in_the_way(),
             "reducers": {name: each for hooks in self._hooks.values() for name, each in hooks.reducers().items()},
             "signatures": self._signatures,
             "settings": self.first_settings,
@@ -240,6 +246,7 @@ class Tracked:
                 self.things[name] = plans[name]()
         self._reassigned.update(set(names) & set(reassigned))
         self._assigned_in_steps |= in_steps
+        self._initial.to_free = set(notes.get("donated", ()))
         before, parts = self.objects, self.encode(names)
         self.watch(parts)
         # An optimizer's parameters have their names from the modules, and the restore may have replaced one of those.

@@ -29,6 +29,7 @@ class Jax(Framework):
     build = staticmethod(arrays.build)
     fit_in_spare = staticmethod(spare.fitting)
     copy_through_spare = staticmethod(spare.copy_out)
+    crowding = staticmethod(spare.crowding)
 
     def is_array(self, value: Any) -> bool:
         return str(type(value).__module__).startswith("jax") and isinstance(value, jax.Array)
@@ -44,6 +45,11 @@ class Jax(Framework):
 
     def extremes(self, array: Any) -> Any:
         return reductions.extremes(array) if _is_worth_reducing(array) else array
+
+    def free(self, array: Any) -> bool:
+        if is_there := not array.is_deleted():
+            array.delete()
+        return is_there
 
     def channel(self) -> Channel | None:
         return ClientChannel() if jax.distributed.is_initialized() else None
@@ -74,27 +80,23 @@ class Jax(Framework):
         return list(map(self.bytes_of, arrays))
 
     def number(self, array: Any) -> float | Pending:
-        return float(array.item()) if array.is_ready() else _PendingScalar(arrays.copy_on_device(array))
+        return float(array.item()) if _is_ready(array) else _PendingScalar(arrays.copy_on_device(array))
 
     def sample(self, array: Any, count: int) -> bytes | Callable[[], bytes]:
         array = arrays.raw(array)
         if not array.is_fully_addressable:
             array = array.addressable_data(0)
-        if array.is_ready() and next(iter(array.devices())).platform == "cpu":
+        if _is_ready(array) and next(iter(array.devices())).platform == "cpu":
             return super().sample(array, count)
         values = reductions.every(array, spread(array.size, count))
         return lambda: np.asarray(values).tobytes()
 
     def norms(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64]:
-        found: NDArray[np.float64] = read(self.norms_later(arrays, order))
-        return found
+        found: NDArray[np.float64] = read(_norms(arrays, order, may_overflow=False))
+        return read(self.norms_later(arrays, order)) if np.isinf(found).any() else found
 
     def norms_later(self, arrays: Sequence[Any], order: float) -> NDArray[np.float64] | Pending:
-        try:
-            factors = [reductions.norms(list(arrays), order)]
-        except ValueError:  # they lie on different devices
-            factors = [reductions.norms([array], order) for array in arrays]
-        return derive(lambda *rows: np.concatenate(rows).prod(1, np.float64), *map(_PendingArray, factors))
+        return _norms(arrays, order, may_overflow=True)
 
     def histogram(self, array: Any, bins: int) -> dict[str, Any] | Pending:
         if not (_is_usual_on_a_device(array) and array.size):
@@ -140,6 +142,14 @@ class _PendingScalar(_PendingArray):
         return float(self._array.item())
 
 
+def _norms(arrays: Sequence[jax.Array], order: float, *, may_overflow: bool) -> NDArray[np.float64] | Pending:
+    try:
+        factors = [reductions.norms(list(arrays), order, may_overflow)]
+    except ValueError:  # they lie on different devices
+        factors = [reductions.norms([array], order, may_overflow) for array in arrays]
+    return derive(lambda *rows: np.concatenate(rows).prod(1, np.float64), *map(_PendingArray, factors))
+
+
 @functools.lru_cache(1024)
 def _first_holders(sharding: Any, shape: tuple[int, ...]) -> set[int]:
     """The processes that have replica 0 of this one's shards."""
@@ -147,6 +157,11 @@ def _first_holders(sharding: Any, shape: tuple[int, ...]) -> set[int]:
     for device, index in sharding.devices_indices_map(shape).items():
         first.setdefault(str(index), device.process_index)
     return {first[str(index)] for index in sharding.addressable_devices_indices_map(shape).values()}
+
+
+def _is_ready(array: Any) -> bool:
+    """After `delete()`, `is_ready` ends the process with a segmentation fault."""
+    return not array.is_deleted() and bool(array.is_ready())
 
 
 def _is_worth_reducing(array: jax.Array) -> bool:

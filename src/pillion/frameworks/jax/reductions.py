@@ -28,13 +28,18 @@ def every(array: jax.Array, stride: int) -> jax.Array:
     return array.reshape(-1)[::stride]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def norms(arrays: list[jax.Array], order: float) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def norms(arrays: list[jax.Array], order: float, may_overflow: bool) -> jax.Array:
     """A row of two factors for each, whose product may be too large for their dtype."""
-    return jnp.stack([_norm(_widened(array), order) if array.size else jnp.zeros(2) for array in arrays])
+    norm = _careful_norm if may_overflow else _plain_norm
+    return jnp.stack([norm(_widened(array), order) if array.size else jnp.zeros(2) for array in arrays])
 
 
-def _norm(values: jax.Array, order: float) -> jax.Array:
+def _plain_norm(values: jax.Array, order: float) -> jax.Array:
+    return jnp.stack([jnp.linalg.norm(values, order), 1])
+
+
+def _careful_norm(values: jax.Array, order: float) -> jax.Array:
     """The powers of finite values can overflow. Both forms are computed, since a branch makes a GPU's host wait."""
     sizes = jnp.abs(values)
     limits = jnp.finfo(sizes.dtype)

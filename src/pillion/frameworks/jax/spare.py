@@ -1,8 +1,9 @@
-"""Saves through a device's spare memory: the next step may donate the arrays while their copies cross to the host."""
+"""A device's spare memory, and saves through it: the next step may donate the arrays while their copies leave."""
 
 import math
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,17 +13,35 @@ from pillion.frameworks.jax.arrays import copy_on_device, raw
 from pillion.store.dtypes import Bytes, as_bytes
 from pillion.store.pending import Pending
 
+_USABLE = 0.8
+"""Of a device's limit. Fragments make an allocation fail before all is taken."""
+
 
 def fitting(arrays: Sequence[jax.Array]) -> list[int]:
     rooms = {device: _room(device) for device in jax.local_devices()}
     found = []
     for index, array in enumerate(map(_local, arrays) if any(rooms.values()) else ()):
-        sharding = array.sharding
-        size = math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        sharding, size = array.sharding, _bytes_on_each_device(array)
         if sharding.memory_kind == "device" and all(rooms.get(each, 0) >= size for each in sharding.device_set):
             rooms.update({each: rooms[each] - size for each in sharding.device_set})
             found.append(index)
     return found
+
+
+def crowding(arrays: Mapping[str, jax.Array]) -> list[str]:
+    donated = {name: array for name, array in arrays.items() if array.is_deleted()}
+    sizes: Counter[Any] = Counter()
+    for array in donated.values():
+        sizes.update(dict.fromkeys(array.sharding.addressable_devices, _bytes_on_each_device(array)))
+    for device, size in sizes.items():
+        stats = device.memory_stats() or {}
+        if stats.get("peak_bytes_in_use", 0) + size > _USABLE * stats.get("bytes_limit", math.inf):
+            return list(donated)
+    return []
+
+
+def _bytes_on_each_device(array: jax.Array) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def _room(device: Any) -> int:
