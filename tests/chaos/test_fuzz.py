@@ -20,7 +20,11 @@ FOUND = {
     "journal": [Put("epilogue", {"offset": 0}), Put("offset", "x"), Put("offset", 0.5), Put("once", 1)],
     "own_part_indexed": [Put("cursor", None), Put("openings", [{"is": "bytes", "value": "5b5d"}])],
     "own_part_replayed": [Put("has_uint32", None)],
-    "opening": [Put("dtype", "9" * 5000)],
+    "opening": [
+        Put("dtype", "9" * 5000),
+        Put("key", {"is": "tuple", "value": ["9" * 5000, {"is": "bytes", "value": ""}]}),
+    ],
+    "safetensors_header": [Put("shape", [1 << 70, "x"]), Put("shape", [1 << 40, "x"])],
     "capture_file": [Put("step", {}), Put("attempt", math.inf)],
     "python_structure": [Put("b", math.nan)],
     "torch_structure": [

@@ -213,6 +213,6 @@ def _parse(line: bytes) -> Any:
 
 
 def _spec(array: dict[str, Any]) -> ArraySpec:
-    if array["dtype"] not in dtypes.KNOWN or not all(type(size) is int and size >= 0 for size in array["shape"]):
+    if array["dtype"] not in dtypes.KNOWN or not dtypes.is_shape(array["shape"]):
         raise ValueError("no such array")
     return ArraySpec(array["dtype"], tuple(array["shape"]), dict(array["traits"]))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import os
 import re
 from collections.abc import Hashable, Iterator
@@ -130,10 +129,10 @@ class WeightsFile:
         entry = self._file.header[key]
         if entry["dtype"] not in _DTYPES:
             raise StorageError(f"{self.path} holds {key!r} as {entry['dtype']}, which pillion cannot read. Convert it.")
-        spec, (start, end) = ArraySpec(_DTYPES[entry["dtype"]], tuple(entry["shape"]), {}), entry["data_offsets"]
-        if not all(type(size) is int and size >= 0 for size in (*spec.shape, start)) or end - start != spec.nbytes:
+        if not dtypes.is_shape(entry["shape"]):
             raise ValueError(key)
-        if math.prod(filter(None, spec.shape)) >= 1 << 60 or len(spec.shape) > 64:
+        spec, (start, end) = ArraySpec(_DTYPES[entry["dtype"]], tuple(entry["shape"]), {}), entry["data_offsets"]
+        if type(start) is not int or start < 0 or end - start != spec.nbytes:
             raise ValueError(key)
         return spec
 

@@ -1,16 +1,15 @@
 """What each kind of saved object and array holds, so that no adapter or framework meets anything else."""
 
-import math
 from collections import deque
 from typing import Any, Literal
 
 from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
+from pillion.store import dtypes
 from pillion.store.forms import Either, Malformed, require
 
 Share = Literal["whole", "values", "epoch start"]
 """Of an object: all that a resume needs, its state alone, or what an epoch's head may depend on."""
 
-_MOST_DIMENSIONS = 64  # NumPy's
 _NAMED: dict[Any, Any] = {str: object}
 _TENSOR = Either(SavedArray, SavedObject)
 _TRAINING = {"frozen": [str], "gradients": {str: _TENSOR}, "spent": [str], **_NAMED}
@@ -95,8 +94,7 @@ def _optimizer_form(extras: Any) -> Any:
 
 def check_array(spec: ArraySpec, sound_traits: deque[dict[str, Any]]) -> None:
     """Most arrays of a part share a few traits, so those that have passed are kept in `sound_traits`."""
-    # The file's size bounds an array that has elements, but not the other dimensions of one that has none.
-    if len(spec.shape) > _MOST_DIMENSIONS or (0 in spec.shape and math.prod(filter(None, spec.shape)) >= 1 << 58):
+    if not dtypes.is_shape(spec.shape):
         raise Malformed("is one that no array can have", "shape")
     if spec.traits != {}:
         if spec.traits not in sound_traits:

@@ -1,6 +1,8 @@
 """The array types that can be stored, and how each looks to safetensors and to NumPy."""
 
 import functools
+import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -44,6 +46,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # slower to import than NumPy itself
 
     return np.dtype(getattr(ml_dtypes, name, "uint8"))
+
+
+def is_shape(sizes: Sequence[Any]) -> bool:
+    """Within NumPy's limits. A file's size bounds an array that has elements, but not one that has none."""
+    are_counts = len(sizes) <= 64 and all(type(size) is int and size >= 0 for size in sizes)
+    return are_counts and math.prod(filter(None, sizes)) < 1 << 58
 
 
 def as_safetensors(name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:

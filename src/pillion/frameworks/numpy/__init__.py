@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -112,7 +113,11 @@ def _comparable(state: Any) -> Any:
 def _with_arrays(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _with_arrays(value) for key, value in state.items()}
-    return np.frombuffer(state[1], state[0]) if isinstance(state, tuple) else state
+    if not isinstance(state, tuple):
+        return state
+    if not re.fullmatch(r"[<>|][a-zA-Z]\d{1,2}", state[0]):  # NumPy would parse anything else as a record type
+        raise ValueError("An array in it has no plain dtype.")
+    return np.frombuffer(state[1], state[0])
 
 
 FRAMEWORK = NumPy()
