@@ -16,7 +16,7 @@ GUIDED_SECONDS = 60
 CHEAP = ("safetensors_header", "durations", "opening", "plugin_options", "toml", "json", "model_file")
 
 FOUND = {
-    "manifest": [Put("best", 0.5), Put("best", [{}])],
+    "manifest": [Put("best", 0.5), Put("best", [{}]), Put("attempt", 10**400)],
     "journal": [Put("epilogue", {"offset": 0}), Put("offset", "x"), Put("offset", 0.5), Put("once", 1)],
     "own_part_indexed": [Put("cursor", None), Put("openings", [{"is": "bytes", "value": "5b5d"}])],
     "own_part_replayed": [Put("has_uint32", None)],

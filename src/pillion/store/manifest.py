@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired
 
 import pydantic_core
-from annotated_types import Ge
+from annotated_types import Ge, Le
 from typing_extensions import TypedDict
 
 from pillion.errors import CorruptCheckpoint, StorageError, listing
@@ -22,7 +22,7 @@ FEED = "feed:"
 
 Kind = Literal["resume", "best", "final", "crash"]
 Layout = Literal["replicated", "sharded", "per_rank"]
-Count = Annotated[int, Ge(0)]
+Count = Annotated[int, Ge(0), Le((1 << 63) - 1)]
 
 _FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 _LABELS = {
