@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pillion
+from pillion.activations import reader
 from tests import toys
 from tests.harness import assert_exact
 
@@ -32,6 +33,25 @@ def test_each_scheduled_step_is_captured_once_across_kills_and_the_numbers_stay(
     assert captures.at(steps[0])["0"][0].shape == (2, 8)
     with pytest.raises(pillion.PillionError, match=f"Its steps are: {steps[0]}"):
         captures.at(1)
+
+
+def test_an_empty_file_that_a_kill_left_is_no_loss_once_its_step_is_captured_again(path):
+    empty = path / "captures" / "step-00000002" / "0001.capture"
+
+    def train(steps):
+        with pillion.Run(path, plugins=[pillion.Capture(every=1)]) as run:
+            for step in run.steps(steps):
+                pillion.capture(step=np.array(step))
+
+    train(1)
+    empty.parent.mkdir()
+    empty.touch()
+    with pytest.warns(pillion.PillionWarning, match="cut short before its first value"):
+        assert pillion.open_captures(path).steps == [1]
+    assert len(list(reader.damage(path / "captures"))) == 1
+    train(2)
+    assert pillion.open_captures(path).steps == [1, 2]
+    assert not list(reader.damage(path / "captures"))
 
 
 def test_a_jitted_step_is_captured(path):

@@ -1,6 +1,7 @@
 """`open_captures`."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def open_captures(path: str | os.PathLike[str], *, framework: str | None = None)
     with files.explained("read", root):
         records = [record for file in _numbered(root, FILE_NAME) for record in _scan(file, warn)[1]]
         for step in _numbered(root, STEP_FOLDER):
-            scanned = [_scan(file, warn) for file in _numbered(step, FILE_NAME)]
+            scanned = [_scan(file, warn) for file in _files_of(step)]
             newest = max((attempt for attempt, _ in scanned), default=0)  # a resume computes some steps again
             records += [record for attempt, found in scanned if attempt == newest for record in found]
     return Captures(root, records, framework)
@@ -48,8 +49,8 @@ def open_captures(path: str | os.PathLike[str], *, framework: str | None = None)
 def damage(root: Path) -> Iterator[str]:
     """A sentence for each capture file that is not as it was written."""
     with files.explained("read", root):
-        folders = [root, *_numbered(root, STEP_FOLDER)] if root.is_dir() else []
-        for file in (file for folder in folders for file in _numbered(folder, FILE_NAME)):
+        groups = [_numbered(root, FILE_NAME), *map(_files_of, _numbered(root, STEP_FOLDER))] if root.is_dir() else []
+        for file in itertools.chain(*groups):
             found: list[str] = []
             try:
                 for record in _scan(file, found.append)[1]:
@@ -171,6 +172,12 @@ def _numbered(folder: Path, pattern: Any) -> list[Path]:
     found = [(int(match[1]), name) for name in os.listdir(folder) if (match := pattern.fullmatch(name))]
     files.refuse_links(folder, {name for _, name in found})
     return [folder / name for _, name in sorted(found)]
+
+
+def _files_of(step: Path) -> list[Path]:
+    """A kill can leave a file empty. That is no loss once a later attempt has captured the step."""
+    found = _numbered(step, FILE_NAME)
+    return [each for each in found[:-1] if each.stat().st_size] + found[-1:]
 
 
 def _scan(path: Path, on_loss: Callable[[str], None]) -> tuple[int, list[_Record]]:
