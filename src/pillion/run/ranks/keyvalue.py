@@ -26,6 +26,9 @@ HURRIED_TIMEOUT = 4.0
 UNEVEN = "uneven"
 """The key under which rank 0 posts that the ranks take uneven steps."""
 
+_HURRY, _LOST = "hurry", "lost"
+"""Keys that any rank may post: that it waits in a hurry, and that it has given up on a silent rank."""
+
 _STATUS_EVERY = 0.5
 _runs = itertools.count()
 
@@ -167,8 +170,8 @@ class KeyValueGroup:
         rule = f"Every rank has to call {topic} at the same point, so not under `if run.is_main`."
         if self._left.is_set() and topic != "leave":
             return RankLost("This rank has left the run.")
-        if topic != "leave" and (message := self.peek(UNEVEN)):
-            return UsageError(json.loads(message))
+        if topic != "leave" and (uneven := self.peek(UNEVEN)):
+            return UsageError(json.loads(uneven))
         if reason := self.peek(f"left/{rank}"):
             return RankLost(f"Rank {rank} has left the run ({json.loads(reason)}). {rule * is_call}".strip())
         if is_call and status and json.loads(status)[1] > self._progress:
@@ -177,8 +180,17 @@ class KeyValueGroup:
             return UsageError(
                 f"Rank {rank} has not started the run after {waited:.0f} s. Every rank makes the same Run."
             )
-        if waited > getattr(self._limit, "seconds", TIMEOUT) or (self._hurried and silent > HURRIED_TIMEOUT):
-            return RankLost(f"Rank {rank} did not answer within {waited:.0f} s. {rule * is_call}".strip())
+        message = f"Rank {rank} did not answer within {waited:.0f} s. {rule * is_call}".strip()
+        if waited > getattr(self._limit, "seconds", TIMEOUT):
+            return RankLost(message)
+        # A rank that is stuck in a collective runs no signal handler, and its writer would hold up those that do.
+        if self._hurried:
+            self.put(_HURRY, True)
+        if silent > HURRIED_TIMEOUT and self.peek(_HURRY):
+            self.put(_LOST, message)
+            return RankLost(message)
+        if self._hurried and topic != "leave" and (lost := self.peek(_LOST)):
+            return RankLost(json.loads(lost))
         return None
 
 
