@@ -245,3 +245,18 @@ def pauses_in_its_head(run, here):
 def test_a_pause_asked_for_in_a_head_is_not_asked_for_again_by_the_resume(path):
     assert attempt(pauses_in_its_head, path, 1, how=pillion.Run.pause).code == 75
     assert attempt(pauses_in_its_head, path, 1, how=pillion.Run.pause).value == reference(pauses_in_its_head).state
+
+
+class SignalledWhenDropped:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_pause_that_a_finalizer_swallows_does_not_let_the_script_train_on(path):
+    outcome = attempt(hundred_steps, path, "set-up", how=in_a_finalizer)
+    assert "Exception ignored" in outcome.output and "after the loop" not in outcome.output
+    assert (outcome.code, pillion.open(path).status) == (128 + signal.SIGTERM, "paused")
+
+
+def in_a_finalizer(run):
+    SignalledWhenDropped()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from pillion import globs
+from pillion import console, globs
 from pillion.data import passes
 from pillion.data.resumable import for_batches
 from pillion.errors import UsageError
@@ -310,6 +310,9 @@ class Run:
             return last
         if not self._is_open:
             raise UsageError(f"{self.path} is closed. Use the run inside its `with` block.")
+        if last.signals.has_cut_in and sys.exception() is None and not console.notebook():
+            last.signals.has_cut_in = False  # a script that catches this one as well means to go on
+            last.leave_paused()
         if last.state.cursor.step and last.saver.newest_resume_step() is None:
             raise UsageError(
                 f"{self.path} has no resume point, and what is tracked has already been trained. "

@@ -21,6 +21,8 @@ class Signals:
         self.received: int | None = None
         self.insisted = False
         """Whether a second Ctrl-C has come, which ends the run without waiting for a save."""
+        self.has_cut_in = False
+        """Whether the pause was raised at whichever line was running, where a finalizer may have swallowed it."""
         self._on_signal, self._pause_now, self._can_wait, self._is_held = on_signal, pause_now, can_wait, False
         self._earlier: dict[int, Any] = {}
         self._frames: dict[int, types.FrameType | None] = {}
@@ -90,4 +92,5 @@ class Signals:
             self.received = number
             self._on_signal()
         if self.insisted or not (self._is_held or self._can_wait()):
+            self.has_cut_in = True
             self._pause_now()

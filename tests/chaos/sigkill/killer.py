@@ -6,6 +6,7 @@ and goes on, and the kill follows after a random share of the time that the acti
 
 import contextlib
 import dataclasses
+import faulthandler
 import functools
 import multiprocessing
 import multiprocessing.connection
@@ -109,6 +110,7 @@ def _kill(victim, home, rows, aim, bell):
 
 
 def _watched(rank, job, home, board, aim, rope):
+    faulthandler.register(signal.SIGURG, os.open(home / "stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     entries = 0
 
     def watch(activity, row, function):
@@ -154,7 +156,17 @@ def _wait_until_gone(home, matters):
     deadline = time.monotonic() + LINGERING
     while True:
         with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
-            if not (strays := [each.cmdline() for each in _processes_in(home) if matters(each)]):
+            if not (strays := [each for each in _processes_in(home) if matters(each)]):
                 return
-            assert time.monotonic() < deadline, f"stray processes: {strays}"
+            assert time.monotonic() < deadline, f"stray processes:\n{_describe(strays, home / 'stacks')}"
         time.sleep(0.05)
+
+
+def _describe(strays, stacks):
+    """A hang that takes a thousand kills to come about has to tell where it is."""
+    for each in strays:
+        with stacks.open("a") as file:
+            print(f"\n{each.pid}, a child of {each.ppid()}: {' '.join(each.cmdline())[:120]}", file=file)
+        each.send_signal(signal.SIGURG)
+        time.sleep(0.2)
+    return stacks.read_text()
