@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pillion.activations.recorder import FILE_NAME, FORMAT, STEP_FOLDER
 from pillion.errors import NotFound, StorageError, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import registry
-from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.frameworks.adapter import ArraySpec, SavedArray
 from pillion.state import restore
 from pillion.state.decode import decode
 from pillion.store import dtypes, files, forms, limits, seal

@@ -10,7 +10,7 @@ from pillion.data.inspect.hidden import DataState
 from pillion.data.standalone import Host, SingleDataState
 from pillion.errors import StateMismatch, UsageError
 from pillion.frameworks import fields, generators
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.generators import Slots, States
 from pillion.state.tracked import Tracked
 from pillion.store.forms import Either, Malformed, require

@@ -7,7 +7,8 @@ from typing import Any
 from pillion import console, errors
 from pillion.data.inspect.hidden import DataState, Hidden
 from pillion.frameworks import fields, generators, registry
-from pillion.frameworks.base import FrameworkHooks, dotted
+from pillion.frameworks.adapter import dotted
+from pillion.frameworks.base import FrameworkHooks
 from pillion.frameworks.generators import Slots, States
 from pillion.state.tracked import Tracked
 

@@ -1,1 +1,1 @@
-"""The only code that imports a framework, behind the protocol in `base.py`."""
+"""The only code that imports a framework, behind the protocols in `base.py` and `adapter.py`."""

@@ -18,7 +18,8 @@ from typing import Any
 
 from pillion.errors import Untrackable
 from pillion.frameworks import fields, generators, registry
-from pillion.frameworks.base import MISSING, Slot
+from pillion.frameworks.adapter import MISSING
+from pillion.frameworks.base import Slot
 from pillion.frameworks.reach import PRODUCING_METHODS, reference_to
 from pillion.frameworks.writes import Branch, Use, Variable, uses_in
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from pillion.errors import StateMismatch
 from pillion.frameworks import registry
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
+from pillion.frameworks.adapter import Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.base import Slot
 from pillion.frameworks.reach import reached_from
 
 Slots = dict[str, Slot]

@@ -6,7 +6,8 @@ import importlib.util
 import sys
 from typing import Any
 
-from pillion.frameworks.base import Adapter, Framework
+from pillion.frameworks.adapter import Adapter
+from pillion.frameworks.base import Framework
 
 NAMES = ("torch", "jax", "numpy")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import Adapter, Context, Planner, SavedObject, Thunk
 
 
 class StatefulAdapter(Adapter):

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import Adapter, Context, Planner, SavedObject, Thunk
 from pillion.store.forms import fits
 
 _FORM = {"step": int, "sync_gradients": bool, "scaler": object}

@@ -22,7 +22,7 @@ import xxhash
 
 from pillion.errors import Untrackable
 from pillion.frameworks import generators, registry
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.reach import package_of
 from pillion.frameworks.selection import attributes_of
 from pillion.frameworks.stateful import StatefulAdapter

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pillion import console
 from pillion.errors import NotFound, UsageError, listing
-from pillion.frameworks.base import MISSING, SavedArray, dotted
+from pillion.frameworks.adapter import MISSING, SavedArray, dotted
 from pillion.history.reader import At, History
 from pillion.models import configs, format, sources
 from pillion.models.stored import Stored, leaves, of_part

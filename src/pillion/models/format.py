@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint, NotFound, StorageError, UsageError
-from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.frameworks.adapter import ArraySpec, SavedArray
 from pillion.models import settings
 from pillion.models.stored import Stored, by_key
 from pillion.state.decode import reader_of

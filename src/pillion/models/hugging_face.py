@@ -14,7 +14,7 @@ from typing import Any
 
 from pillion.errors import StateMismatch, Unsupported, UsageError, listing, warn
 from pillion.frameworks import registry
-from pillion.frameworks.base import SavedArray
+from pillion.frameworks.adapter import SavedArray
 from pillion.models import adapters, configs, format
 from pillion.models.stored import Stored, children
 from pillion.state import masking, restore

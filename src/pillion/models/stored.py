@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pillion.frameworks.base import Path, SavedArray, SavedObject
+from pillion.frameworks.adapter import Path, SavedArray, SavedObject
 from pillion.state.adapters import adapter_for
 from pillion.state.decode import decode, decode_part, reader_of
 from pillion.state.digests import without_extras

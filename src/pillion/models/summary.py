@@ -11,7 +11,7 @@ from typing import Any
 from pillion import console
 from pillion.errors import UsageError, listing
 from pillion.frameworks import registry
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 from pillion.frameworks.counting import Counted
 from pillion.models.stored import MODULE, is_module, objects_of
 from pillion.state.values import encode_values

@@ -12,7 +12,7 @@ import numpy as np
 from pillion import console
 from pillion.errors import StateMismatch, UsageError, listing, warn
 from pillion.frameworks import registry
-from pillion.frameworks.base import ArraySpec, Path, SavedArray, SavedObject, dotted
+from pillion.frameworks.adapter import ArraySpec, Path, SavedArray, SavedObject, dotted
 from pillion.history.reader import At
 from pillion.models import adapters, renaming, sources
 from pillion.models.stored import MODULE, Stored, children, is_module, leaves, objects_of, of_part

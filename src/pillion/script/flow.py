@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING
+from pillion.frameworks.adapter import MISSING
 from pillion.script import bytecode, marks, objects
 from pillion.script.bytecode import Access, Inner, Jump, Loop
 from pillion.script.frames import Frame, Key, Script

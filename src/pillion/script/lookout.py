@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from pillion import globs
 from pillion.clocks import is_measured
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 from pillion.frameworks.selection import Trainable
 from pillion.script import advice, marks, objects, set_up, wrappers
 from pillion.script.frames import Script

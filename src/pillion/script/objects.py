@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from pillion.frameworks.base import MISSING
+from pillion.frameworks.adapter import MISSING
 from pillion.frameworks.selection import declared_slots
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 from pillion.script import bytecode
 from pillion.script.frames import Frame, Script
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pillion.frameworks import fields, registry
-from pillion.frameworks.base import MISSING
+from pillion.frameworks.adapter import MISSING
 from pillion.frameworks.reach import names_in
 from pillion.script import marks, objects
 from pillion.script.flow import Flow

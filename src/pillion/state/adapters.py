@@ -15,7 +15,7 @@ import numpy as np
 
 from pillion.errors import Untrackable, listing
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, Role, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, Role, SavedObject, Thunk
 from pillion.frameworks.generators import GeneratorAdapter
 from pillion.frameworks.stateful import StatefulAdapter
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pillion import console
 from pillion.errors import Untrackable, listing
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.selection import Attributes, attributes_of
 from pillion.state.adapters import CodeAdapter
 from pillion.state.encode import encode, encode_new

@@ -21,7 +21,7 @@ from pillion import globs
 from pillion.console import printable
 from pillion.errors import ConfigMismatch, UsageError
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING
+from pillion.frameworks.adapter import MISSING
 from pillion.state import masking, overrides
 from pillion.store import limits
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import CorruptCheckpoint
-from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
+from pillion.frameworks.adapter import ArraySpec, SavedArray, SavedObject
 from pillion.state import schema
 from pillion.state.encode import FACTORIES
 from pillion.store import dtypes, limits

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import pydantic_core
 import xxhash
 
-from pillion.frameworks.base import Framework, dotted
+from pillion.frameworks.adapter import dotted
+from pillion.frameworks.base import Framework
 from pillion.state.encode import LiveArray, Part
 from pillion.store.dtypes import Bytes
 from pillion.store.threads import CORES, Threads

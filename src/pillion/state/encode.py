@@ -12,7 +12,8 @@ import numpy as np
 
 from pillion.errors import Untrackable
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING, Adapter, ArraySpec, Context, Framework, Path, Role, dotted
+from pillion.frameworks.adapter import MISSING, Adapter, ArraySpec, Context, Path, Role, dotted
+from pillion.frameworks.base import Framework
 from pillion.state import columns
 from pillion.state.adapters import adapter_for, type_name
 from pillion.store import dtypes, limits

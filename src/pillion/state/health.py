@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 from pillion.state import digests
 from pillion.state.encode import LiveArray, Part
 from pillion.store import dtypes

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from pillion import console
 from pillion.errors import listing
-from pillion.frameworks.base import Framework, dotted
+from pillion.frameworks.adapter import dotted
+from pillion.frameworks.base import Framework
 from pillion.state.encode import Part
 
 _LARGE = 1 << 16

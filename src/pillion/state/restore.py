@@ -17,7 +17,8 @@ from typing import Any
 
 from pillion.errors import StateMismatch, Untrackable, listing
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING, Context, Framework, Path, SavedArray, SavedObject, Thunk, dotted
+from pillion.frameworks.adapter import MISSING, Context, Path, SavedArray, SavedObject, Thunk, dotted
+from pillion.frameworks.base import Framework
 from pillion.state import columns
 from pillion.state.adapters import adapter_for, adapter_named, type_name
 from pillion.state.decode import KEEP

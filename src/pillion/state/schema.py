@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any, Literal
 
-from pillion.frameworks.base import ArraySpec, SavedArray, SavedObject
+from pillion.frameworks.adapter import ArraySpec, SavedArray, SavedObject
 from pillion.store import dtypes
 from pillion.store.forms import Either, Malformed, require
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pillion.frameworks.base import ArraySpec
+from pillion.frameworks.adapter import ArraySpec
 from pillion.group import Group
 from pillion.state import replicas
 from pillion.state.encode import LiveArray, Part

@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 
 from pillion.errors import NotTracked, StateMismatch, Untrackable, UsageError, did_you_mean, listing, warn
 from pillion.frameworks import generators, registry
-from pillion.frameworks.base import CPU, Adapter, FrameworkHooks, Path, dotted
+from pillion.frameworks.adapter import Adapter, Path, dotted
+from pillion.frameworks.base import CPU, FrameworkHooks
 from pillion.state import digests
 from pillion.state.adapters import CodeAdapter, adapter_for
 from pillion.state.decode import decode, decode_part, parse_epoch_start

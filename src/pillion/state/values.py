@@ -5,7 +5,7 @@ from typing import Any
 
 from pillion.errors import Untrackable
 from pillion.frameworks import registry
-from pillion.frameworks.base import Adapter, Path
+from pillion.frameworks.adapter import Adapter, Path
 from pillion.state.adapters import type_name
 from pillion.state.encode import Encoder, Part, refusal
 

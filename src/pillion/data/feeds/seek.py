@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 
 from pillion.data.feeds.base import Feed, Source, other_items
 from pillion.data.feeds.recorder import FETCHES, Recorder
-from pillion.frameworks.base import Loader, SavedArray
+from pillion.frameworks.adapter import SavedArray
+from pillion.frameworks.base import Loader
 from pillion.frameworks.generators import Slots
 from pillion.frameworks.reach import package_of
 from pillion.store.forms import Either

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
 
-from pillion.frameworks.base import SavedArray
+from pillion.frameworks.adapter import SavedArray
 from pillion.store.forms import Either
 
 OUTLINE = {

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from pillion.errors import PillionError, StateMismatch, Untrackable
-from pillion.frameworks.base import MISSING, ArraySpec, SavedArray
+from pillion.frameworks.adapter import MISSING, ArraySpec, SavedArray
 from pillion.store import dtypes
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.extend
 
 from pillion.errors import warn
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 from pillion.frameworks.jax import arrays
 from pillion.frameworks.jax.trees import children_of
 

@@ -11,7 +11,8 @@ from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from pillion.frameworks import binning
-from pillion.frameworks.base import CPU, Framework, Path, Shard, spread
+from pillion.frameworks.adapter import Path
+from pillion.frameworks.base import CPU, Framework, Shard, spread
 from pillion.frameworks.jax import arrays, internals, reductions, spare
 from pillion.frameworks.jax.distributed import ClientChannel
 from pillion.frameworks.jax.trees import NnxAdapter, NnxVariableAdapter, PytreeAdapter

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 from pillion.frameworks.counting import Counted
 from pillion.frameworks.jax.trees import NnxAdapter, key_name, raw_value
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from pillion.frameworks.base import dotted
+from pillion.frameworks.adapter import dotted
 
 _BY_NAME = ("opt_state", "batch_stats")
 _BY_PACKAGE = ("optax.", "pillion.frameworks.jax.guard.")

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from pillion.errors import StateMismatch, listing
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Thunk, dotted
+from pillion.frameworks.adapter import Adapter, Context, Planner, SavedObject, Thunk, dotted
 from pillion.frameworks.versions import require_supported
 
 _MODE_FLAGS = ("deterministic", "use_running_average")

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.errors import Untrackable
-from pillion.frameworks.base import MISSING, ArraySpec, Framework, SavedArray, Slot, spread
+from pillion.frameworks.adapter import MISSING, ArraySpec, SavedArray
+from pillion.frameworks.base import Framework, Slot, spread
 from pillion.frameworks.numpy import internals
 from pillion.store import dtypes
 

@@ -21,7 +21,8 @@ import xxhash
 
 from pillion.errors import Untrackable
 from pillion.frameworks import fields, generators, registry
-from pillion.frameworks.base import MISSING, Planner, Thunk, spread
+from pillion.frameworks.adapter import MISSING, Planner, Thunk
+from pillion.frameworks.base import spread
 from pillion.frameworks.torch import distributed, internals, tensors
 
 SMALL = 1 << 16

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pillion.frameworks.base import Planner, Thunk
+from pillion.frameworks.adapter import Planner, Thunk
 from pillion.frameworks.torch.internals import write_count
 from pillion.frameworks.torch.tensors import require_saved
 

@@ -10,7 +10,8 @@ import torch
 
 from pillion.errors import listing, warn
 from pillion.frameworks import fields, selection
-from pillion.frameworks.base import FrameworkHooks, Gradient, Loader, Path, dotted
+from pillion.frameworks.adapter import Path, dotted
+from pillion.frameworks.base import FrameworkHooks, Gradient, Loader
 from pillion.frameworks.torch import cuda, internals, loader, mailbox, modules, nesting
 from pillion.frameworks.torch.attributes import Attributes
 from pillion.frameworks.torch.module_attributes import ModuleAttributes

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 
 from pillion.errors import UsageError, warn
 from pillion.frameworks import fields, generators
-from pillion.frameworks.base import Adapter, Context, Planner, SavedObject, Slot, Thunk
+from pillion.frameworks.adapter import Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.base import Slot
 from pillion.frameworks.generators import Slots, States
 from pillion.frameworks.torch import dealing, internals, pool, workers
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from pillion.errors import listing, warn
-from pillion.frameworks.base import Planner, Thunk
+from pillion.frameworks.adapter import Planner, Thunk
 from pillion.frameworks.torch import attributes, internals
 from pillion.frameworks.torch.attributes import Attributes
 from pillion.frameworks.torch.parallel import fsdp

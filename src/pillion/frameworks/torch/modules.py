@@ -9,7 +9,7 @@ import xxhash
 from torch import nn
 
 from pillion.errors import listing, warn
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedArray, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, SavedArray, SavedObject, Thunk
 from pillion.frameworks.selection import Trainable
 from pillion.frameworks.torch import distributed, gradients, internals, tensors
 from pillion.frameworks.torch.parallel import fsdp

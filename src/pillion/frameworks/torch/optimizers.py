@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from pillion.errors import listing, warn
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.stateful import StatefulAdapter
 from pillion.frameworks.torch import distributed, internals, nesting
 from pillion.frameworks.torch.attributes import Attributes

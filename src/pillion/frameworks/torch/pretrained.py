@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from pillion.errors import StateMismatch, listing, warn
-from pillion.frameworks.base import ArraySpec, SavedArray
+from pillion.frameworks.adapter import ArraySpec, SavedArray
 from pillion.frameworks.torch import tensors, wrappers
 from pillion.frameworks.torch.libraries import internals as libraries
 

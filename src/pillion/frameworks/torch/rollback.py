@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from pillion.frameworks.base import SavedArray, SavedObject
+from pillion.frameworks.adapter import SavedArray, SavedObject
 from pillion.store import dtypes
 from pillion.store.dtypes import Finiteness
 

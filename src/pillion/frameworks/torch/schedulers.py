@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from pillion.clocks import is_measured
-from pillion.frameworks.base import Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import Planner, SavedObject, Thunk
 from pillion.frameworks.stateful import StatefulAdapter
 from pillion.frameworks.torch import internals
 

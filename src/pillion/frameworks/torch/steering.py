@@ -16,7 +16,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from pillion.errors import StateMismatch, listing
-from pillion.frameworks.base import Adapter, Path, dotted
+from pillion.frameworks.adapter import Adapter, Path, dotted
 from pillion.frameworks.torch import internals, nesting, schedulers
 from pillion.frameworks.torch.optimizers import setting_name
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pillion.errors import Untrackable, UsageError
-from pillion.frameworks.base import MISSING, ArraySpec, Planner, SavedArray, SavedObject
+from pillion.frameworks.adapter import MISSING, ArraySpec, Planner, SavedArray, SavedObject
 from pillion.frameworks.torch import cuda, distributed
 from pillion.store import dtypes, staging
 from pillion.store.dtypes import Bytes

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pillion.errors import Untrackable
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 from pillion.frameworks.torch import gradients, internals, tensors
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pillion import own_code
 from pillion.clocks import is_measured
 from pillion.errors import Untrackable, listing, warn
-from pillion.frameworks.base import MISSING, Context, Planner, Thunk
+from pillion.frameworks.adapter import MISSING, Context, Planner, Thunk
 from pillion.frameworks.reach import is_trainer
 from pillion.frameworks.torch.attributes import Attributes, is_plain
 from pillion.frameworks.torch.modules import named_modules, unwrap

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pillion.data.resumable import Resumable, for_batches
 from pillion.frameworks import fields, generators
-from pillion.frameworks.base import Context, Planner, Thunk
+from pillion.frameworks.adapter import Context, Planner, Thunk
 from pillion.frameworks.generators import Slots
 from pillion.frameworks.reach import reached_from
 from pillion.integrations.trainers import holders, samples

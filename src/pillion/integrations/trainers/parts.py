@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
-from pillion.frameworks.base import MISSING, Adapter, Context, Planner, SavedObject, Thunk
+from pillion.frameworks.adapter import MISSING, Adapter, Context, Planner, SavedObject, Thunk
 
 
 class Piece(ABC):

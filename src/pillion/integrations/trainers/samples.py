@@ -7,7 +7,7 @@ from typing import Any
 from pillion.data.fingerprint import Fingerprint
 from pillion.errors import listing, warn
 from pillion.frameworks import carried, fields, registry
-from pillion.frameworks.base import Context, Planner, Thunk
+from pillion.frameworks.adapter import Context, Planner, Thunk
 from pillion.frameworks.reach import package_of, reached_from
 from pillion.frameworks.torch.attributes import is_constant
 from pillion.integrations.trainers import holders

@@ -6,7 +6,7 @@ from typing import Any
 
 from pillion.errors import listing
 from pillion.frameworks import registry
-from pillion.frameworks.base import MISSING, dotted
+from pillion.frameworks.adapter import MISSING, dotted
 from pillion.frameworks.selection import Attributes
 from pillion.state import config, overrides
 from pillion.state.encode import Part, object_settings

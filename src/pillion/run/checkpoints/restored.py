@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from pillion.frameworks.base import ArraySpec, dotted
+from pillion.frameworks.adapter import ArraySpec, dotted
 from pillion.run.checkpoints import edits
 from pillion.run.checkpoints.run_state import ResumePoint
 from pillion.state import config, digests

@@ -5,7 +5,7 @@ from typing import Any
 
 from pillion.errors import StateMismatch, listing
 from pillion.frameworks import generators
-from pillion.frameworks.base import MISSING
+from pillion.frameworks.adapter import MISSING
 from pillion.group import Group
 from pillion.run.checkpoints import edits, rank_count
 from pillion.run.checkpoints.find import ResumeSource

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pillion.frameworks import registry
-from pillion.frameworks.base import SavedArray, SavedObject
+from pillion.frameworks.adapter import SavedArray, SavedObject
 from pillion.state import health
 from pillion.state.decode import KEEP, decode, decode_part
 from pillion.state.encode import LiveArray, Part

@@ -8,7 +8,7 @@ from pillion.data import passes
 from pillion.data.inspect.hidden import DataState
 from pillion.errors import CorruptCheckpoint, Untrackable
 from pillion.frameworks import generators
-from pillion.frameworks.base import SavedObject
+from pillion.frameworks.adapter import SavedObject
 from pillion.group import Group
 from pillion.models import blueprints
 from pillion.run.cursor import Budget, Cursor

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pillion import globs
 from pillion.errors import did_you_mean, listing
 from pillion.frameworks import generators, registry
-from pillion.frameworks.base import SavedArray, SavedObject, dotted
+from pillion.frameworks.adapter import SavedArray, SavedObject, dotted
 from pillion.frameworks.selection import Attributes
 from pillion.run.checkpoints import edits
 from pillion.run.checkpoints.run_state import ResumePoint

@@ -14,7 +14,8 @@ import numpy as np
 from pillion.errors import UsageError
 from pillion.events import Skip
 from pillion.frameworks import registry
-from pillion.frameworks.base import Gradient, careful_norm, dotted
+from pillion.frameworks.adapter import dotted
+from pillion.frameworks.base import Gradient, careful_norm
 from pillion.group import Group
 from pillion.plugins.view import RunView
 from pillion.run.hooks import Hooks

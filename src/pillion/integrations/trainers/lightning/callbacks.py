@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from pillion.errors import Untrackable
-from pillion.frameworks.base import Context, Planner, Thunk
+from pillion.frameworks.adapter import Context, Planner, Thunk
 from pillion.frameworks.reach import package_of
 from pillion.frameworks.torch.attributes import is_constant
 from pillion.integrations.trainers import holders
