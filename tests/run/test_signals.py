@@ -1,5 +1,6 @@
 """Signals pause a run at a boundary, whoever else in the process group they hit."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -252,11 +253,30 @@ class SignalledWhenDropped:
         signal.raise_signal(signal.SIGTERM)
 
 
-def test_a_pause_that_a_finalizer_swallows_does_not_let_the_script_train_on(path):
-    outcome = attempt(hundred_steps, path, "set-up", how=in_a_finalizer)
-    assert "Exception ignored" in outcome.output and "after the loop" not in outcome.output
+def in_a_finalizer(run):
+    SignalledWhenDropped()
+
+
+def in_a_catch_all(run):
+    try:  # noqa: SIM105
+        signal.raise_signal(signal.SIGTERM)
+    except BaseException:
+        pass
+
+
+def caught_by_name(run):
+    with contextlib.suppress(pillion.Paused):
+        signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("how", [in_a_finalizer, in_a_catch_all])
+@pytest.mark.parametrize("where", ["set-up", "after"])
+def test_a_swallowed_pause_still_ends_the_script(where, how, path):
+    outcome = attempt(hundred_steps, path, where, how=how)
+    assert ("after the loop" in outcome.output) == (where == "after")
     assert (outcome.code, pillion.open(path).status) == (128 + signal.SIGTERM, "paused")
 
 
-def in_a_finalizer(run):
-    SignalledWhenDropped()
+def test_a_script_that_catches_a_pause_by_name_goes_on(path):
+    assert attempt(hundred_steps, path, "set-up", how=caught_by_name).value == reference(hundred_steps).state
+    assert pillion.open(path).status == "finished"

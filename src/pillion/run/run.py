@@ -310,9 +310,7 @@ class Run:
             return last
         if not self._is_open:
             raise UsageError(f"{self.path} is closed. Use the run inside its `with` block.")
-        if last.signals.has_cut_in and sys.exception() is None and not console.notebook():
-            last.signals.has_cut_in = False  # a script that catches this one as well means to go on
-            last.leave_paused()
+        self._raise_swallowed_pause()
         if last.state.cursor.step and last.saver.newest_resume_step() is None:
             raise UsageError(
                 f"{self.path} has no resume point, and what is tracked has already been trained. "
@@ -321,6 +319,11 @@ class Run:
         self._begin_attempt(last.tracked)
         last.tracked.watch(last.tracked.encode())
         return self._last()
+
+    def _raise_swallowed_pause(self) -> None:
+        last = self._last()
+        if sys.exception() is None and last.signals.take_swallowed_pause() and not console.notebook():
+            last.leave_paused()
 
     def _for_logging(self) -> Attempt:
         attempt = self._attempt or self._last()
@@ -348,6 +351,7 @@ class Run:
             self._is_open = False
             self._cells.stop_watching()
             self._last().close(error)
+            self._raise_swallowed_pause()
 
     def _after_cell(self, error: BaseException | None) -> None:
         attempt = self._last()

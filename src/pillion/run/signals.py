@@ -10,6 +10,7 @@ from typing import Any
 
 PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _REPEAT_AFTER = 0.05
+_NAMES_OF_A_PAUSE = frozenset({"Paused", "SystemExit"})
 
 
 class Signals:
@@ -21,8 +22,7 @@ class Signals:
         self.received: int | None = None
         self.insisted = False
         """Whether a second Ctrl-C has come, which ends the run without waiting for a save."""
-        self.has_cut_in = False
-        """Whether the pause was raised at whichever line was running, where a finalizer may have swallowed it."""
+        self._raised: BaseException | None = None
         self._on_signal, self._pause_now, self._can_wait, self._is_held = on_signal, pause_now, can_wait, False
         self._earlier: dict[int, Any] = {}
         self._frames: dict[int, types.FrameType | None] = {}
@@ -65,6 +65,14 @@ class Signals:
             if callable(earlier) and earlier is not signal.default_int_handler and not self.insisted:
                 earlier(number, frame)
 
+    def take_swallowed_pause(self) -> bool:
+        """Whether a pause, raised at whichever line was running, got no further than a finalizer or a catch-all.
+
+        Its traceback starts at the function where it ended. One that means to catch it has to name it.
+        """
+        trace, self._raised = self._raised and self._raised.__traceback__, None
+        return trace is not None and _NAMES_OF_A_PAUSE.isdisjoint(trace.tb_frame.f_code.co_names)
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """For work that a pause must not cut short."""
@@ -92,5 +100,8 @@ class Signals:
             self.received = number
             self._on_signal()
         if self.insisted or not (self._is_held or self._can_wait()):
-            self.has_cut_in = True
-            self._pause_now()
+            try:
+                self._pause_now()
+            except BaseException as pause:
+                self._raised = pause
+                raise
