@@ -3,10 +3,15 @@
 import contextlib
 import functools
 import itertools
+import logging
+import multiprocessing
 import os
+import queue
+import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from unittest import mock
 
@@ -280,3 +285,58 @@ def test_a_swallowed_pause_still_ends_the_script(where, how, path):
 def test_a_script_that_catches_a_pause_by_name_goes_on(path):
     assert attempt(hundred_steps, path, "set-up", how=caught_by_name).value == reference(hundred_steps).state
     assert pillion.open(path).status == "finished"
+
+
+class SubmitsAtItsEnd(pillion.Plugin):
+    """As a mirror does, it waits for work that needs a lock which all thread pools share."""
+
+    def on_close(self, run):
+        thread = threading.Thread(target=lambda: ThreadPoolExecutor().submit(logging.getLogger, "new"), daemon=True)
+        thread.start()
+        thread.join(20)
+        print("blocked" if thread.is_alive() else "closed", flush=True)
+
+
+def in_a_fork():
+    os.register_at_fork(before=functools.partial(os.kill, os.getpid(), signal.SIGTERM))
+    multiprocessing.get_context("fork").Process().start()
+
+
+def in_a_submit():
+    class Signalled(queue.SimpleQueue):
+        def put(self, item):
+            if item:
+                signal.raise_signal(signal.SIGTERM)
+                time.sleep(0.2)  # past the first repeats
+            super().put(item)
+
+    pool = ThreadPoolExecutor()
+    pool._work_queue = Signalled()
+    pool.submit(int)
+
+
+def signalled_in_its_set_up(path, how):
+    with pillion.Run(path, plugins=[SubmitsAtItsEnd()]):
+        how()
+        time.sleep(30)
+        print("went on")
+
+
+@pytest.mark.parametrize("how", [in_a_fork, in_a_submit])
+def test_a_pause_waits_until_locks_that_its_end_needs_are_free(how, path):
+    outcome = in_child(signalled_in_its_set_up, path, how)
+    assert outcome.code == 128 + signal.SIGTERM and pillion.open(path).status == "paused"
+    assert "closed" in outcome.output and not re.search("went on|Exception ignored", outcome.output)
+
+
+def in_a_forked_process(path):
+    signal_itself = functools.partial(signal.raise_signal, signal.SIGTERM)
+    process = multiprocessing.get_context("fork").Process(target=signalled_in_its_set_up, args=(path, signal_itself))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def test_a_script_that_was_forked_is_not_taken_to_be_forking(path):
+    outcome = in_child(in_a_forked_process, path)
+    assert outcome.value == 128 + signal.SIGTERM and "went on" not in outcome.output

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,11 @@ from typing import Any
 PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _REPEAT_AFTER = 0.05
 _NAMES_OF_A_PAUSE = frozenset({"Paused", "SystemExit"})
+_HOLDERS_OF_SHARED_LOCKS = (
+    "logging.",
+    "concurrent.futures.thread.ThreadPoolExecutor.submit",
+    "multiprocessing.popen_fork.Popen._launch",
+)
 
 
 class Signals:
@@ -47,7 +53,7 @@ class Signals:
                     signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def repeat_soon(self) -> None:
-        """For a signal that came in a step which ended in `break`: a generator that is being closed cannot raise."""
+        """For a signal that came where a pause cannot be raised, as in the generator that a `break` closes."""
         if self.received and self._repeat is None and os.getpid() == self._pid:
             self._repeat = threading.Timer(_REPEAT_AFTER, self._send_again, (self.received,))
             self._repeat.start()
@@ -70,7 +76,8 @@ class Signals:
 
         Its traceback starts at the function where it ended. One that means to catch it has to name it.
         """
-        trace, self._raised = self._raised and self._raised.__traceback__, None
+        trace = self._raised.__traceback__ if self._raised else None
+        self._raised = None
         return trace is not None and _NAMES_OF_A_PAUSE.isdisjoint(trace.tb_frame.f_code.co_names)
 
     @contextlib.contextmanager
@@ -99,9 +106,25 @@ class Signals:
         if self.received is None:
             self.received = number
             self._on_signal()
-        if self.insisted or not (self._is_held or self._can_wait()):
-            try:
-                self._pause_now()
-            except BaseException as pause:
-                self._raised = pause
-                raise
+        if not self.insisted and (self._is_held or self._can_wait()):
+            return
+        if not self.insisted and _holds_a_shared_lock(frame):
+            self._repeat = None if is_repeat else self._repeat
+            self.repeat_soon()
+            return
+        try:
+            self._pause_now()
+        except BaseException as pause:
+            self._raised = pause
+            raise
+
+
+def _holds_a_shared_lock(frame: types.FrameType | None) -> bool:
+    """A pause waits for threads that log and use pools, and a fork takes the locks of both."""
+    for caller, _ in traceback.walk_stack(frame) if frame else ():
+        name = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"
+        if name == "multiprocessing.process.BaseProcess._bootstrap":  # what called this is a parent's fork, long over
+            break
+        if name.startswith(_HOLDERS_OF_SHARED_LOCKS):
+            return True
+    return False
