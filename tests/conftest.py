@@ -75,6 +75,13 @@ def long(request):
 
 
 @pytest.fixture(scope="session")
+def only_long(long):
+    """For a test that is too slow for `make test`."""
+    if not long:
+        pytest.skip("part of `make chaos`")
+
+
+@pytest.fixture(scope="session")
 def with_trainers():
     """A process that has imported the trainers, which takes longer than most tests."""
     from tests.forking import Server

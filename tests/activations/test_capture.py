@@ -185,6 +185,7 @@ def _compile_first(how):
 @pytest.mark.parametrize(
     "how", [pytest.param("script", marks=needs_torchscript), pytest.param("compile", marks=needs_whole_graph)]
 )
+@pytest.mark.usefixtures("only_long")
 def test_a_compiler_can_be_the_first_to_use_the_names(how):
     outcome = in_child(_compile_first, how)
     assert outcome.value == [1.5, 0.0], outcome.output

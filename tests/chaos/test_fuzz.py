@@ -58,9 +58,8 @@ def test_random_edits_and_earlier_findings(name, tmp_path, long):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_edits_guided_by_coverage(name, long):
-    if not long:
-        pytest.skip("part of `make chaos`")
+@pytest.mark.usefixtures("only_long")
+def test_edits_guided_by_coverage(name):
     pytest.importorskip("atheris")
     command = [sys.executable, "-m", driver.__name__, name, str(GUIDED_SECONDS)]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

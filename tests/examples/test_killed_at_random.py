@@ -97,6 +97,7 @@ def lora_state(script):
 
 
 @pytest.mark.timeout(900)  # the first time, it downloads the model
+@pytest.mark.usefixtures("only_long")
 def test_lora_fine_tuning(tmp_path):
     flags = ["--steps", 9, "--context", 8, "--batch-size", 1]
     run = assert_survives("lora.py", flags, lora_state, tmp_path, steps=9, kills=2, imports=["peft"])

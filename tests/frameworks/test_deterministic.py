@@ -58,9 +58,8 @@ def test_a_module_that_is_imported_later_is_set_up_once_it_has_run(tmp_path, mon
     assert seen == [True] and sys.meta_path == finders
 
 
-def test_it_imports_no_framework_and_reaches_a_torch_that_is_imported_later(long):
-    if not long:
-        pytest.skip("imports torch afresh")
+@pytest.mark.usefixtures("only_long")
+def test_it_imports_no_framework_and_reaches_a_torch_that_is_imported_later():
     script = """if True:
         import importlib.util, sys, pillion
         pillion.deterministic(5)

@@ -127,6 +127,7 @@ def _saved_model(path):
         pillion.export(lambda x: x + np.random.rand(), path.with_name("bad"), example=x)
 
 
+@pytest.mark.usefixtures("only_long")
 def test_a_saved_model_runs_in_tensorflow_at_any_batch_size(tmp_path):
     outcome = in_child(_saved_model, tmp_path / "served")
     assert outcome.code == 0, outcome.output

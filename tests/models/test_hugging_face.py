@@ -10,6 +10,7 @@ from tests.cli.shell import call
 NAME = "distilbert/distilgpt2"
 
 
+@pytest.mark.usefixtures("only_long")
 def test_distilgpt2_gives_identical_logits_through_a_checkpoint_a_model_file_and_shards(path, tmp_path):
     from transformers import GPT2LMHeadModel
 

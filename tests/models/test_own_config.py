@@ -168,9 +168,8 @@ def wrapped(rank, path):
         list(run.steps(1))
 
 
-def test_so_are_those_of_several_ranks(path, tmp_path, long):
-    if not long:
-        pytest.skip("two processes import FSDP")
+@pytest.mark.usefixtures("only_long")
+def test_so_are_those_of_several_ranks(path, tmp_path):
     values(on_ranks(wrapped, path))
     for part in ("replicated", "sharded"):
         assert call("bundle", path, "--part", part, "-o", tmp_path / "file").code == 0

@@ -90,6 +90,7 @@ def couriers():
     return [each for each in psutil.Process().children() if "pillion.store.remote.courier" in " ".join(each.cmdline())]
 
 
+@pytest.mark.usefixtures("only_long")
 def test_the_server_goes_down_in_an_upload_training_goes_on_and_the_mirror_catches_up(path, server, s3, url):
     def arrived(step):
         wait_until(lambda: s3.glob(f"{url}/checkpoints/step-{step:08d}-*/manifest.json"))

@@ -46,6 +46,7 @@ def test_after_three_kills_there_is_one_run_with_the_references_values(home, uri
     assert (run.info.status, run.info.run_name) == ("FINISHED", "killed")
 
 
+@pytest.mark.usefixtures("only_long")
 def test_sync_sends_odd_names_media_and_a_changed_config(home, uri):
     path, variables = home / "synced", {"MLFLOW_TRACKING_URI": uri, "MLFLOW_EXPERIMENT_NAME": "sync"}
     trackers.log_everything(path)
@@ -95,6 +96,7 @@ def test_every_name_becomes_one_that_mlflow_takes_and_stays_distinct(home, name,
     assert (safe_name(name) == safe_name(other)) == (name == other)
 
 
+@pytest.mark.usefixtures("only_long")
 def test_training_goes_on_while_the_server_hangs(path):
     with trackers.silent_server() as server:
         make = functools.partial(pillion.MLflow, tracking_uri=f"http://127.0.0.1:{server.getsockname()[1]}")

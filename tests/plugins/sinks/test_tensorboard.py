@@ -59,6 +59,7 @@ def renamed(name, run, here):
         here(step)
 
 
+@pytest.mark.usefixtures("only_long")
 def test_a_tensorboard_that_is_running_drops_the_abandoned_steps(path):
     folder, plugins = path / "tensorboard", [pillion.Checkpoint(every=200)]
     attempt(functools.partial(renamed, "old"), path, 212, plugins=plugins)

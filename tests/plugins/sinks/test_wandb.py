@@ -204,9 +204,8 @@ def _training_until(path, url, told):
                 run.finish()
 
 
-def test_after_a_refusal_the_run_warns_and_catches_up_while_it_trains(path, server, tmp_path, long):
-    if not long:
-        pytest.skip("part of `make chaos`")
+@pytest.mark.usefixtures("only_long")
+def test_after_a_refusal_the_run_warns_and_catches_up_while_it_trains(path, server, tmp_path):
     server.refusals = 1
     child = Child(_training_until, path, server.url, tmp_path / "enough")
     try:
@@ -225,9 +224,8 @@ def test_a_refusal_of_the_last_rows_is_made_up_for_before_the_run_ends(path, ser
     assert "403" in warning and curve(server.rows, "loss") == [(1, 0), (2, 1), (3, 2)]
 
 
-def test_sync_fails_when_refused_and_then_sends_what_did_not_arrive(path, server, long):
-    if not long:
-        pytest.skip("part of `make chaos`")
+@pytest.mark.usefixtures("only_long")
+def test_sync_fails_when_refused_and_then_sends_what_did_not_arrive(path, server):
 
     def sync():
         return trackers.sync(path.parent, path, "--to", "wandb", **online(server.url))

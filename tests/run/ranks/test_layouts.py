@@ -52,9 +52,8 @@ def test_pauses_change_nothing(size, with_tables, path):
 
 @pytest.mark.parametrize("with_tables", [False, True])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_neither_do_pauses_and_kills_in_either_form_of_checkpoint(name, with_tables, path, tmp_path, long):
-    if not long:
-        pytest.skip("only with --long")
+@pytest.mark.usefixtures("only_long")
+def test_neither_do_pauses_and_kills_in_either_form_of_checkpoint(name, with_tables, path, tmp_path):
     check([name], tmp_path / "paused", with_tables)
     size, script = LAYOUTS[name][0], functools.partial(layouts.script, name)
     for at, victim in [(1, 0), (4, size - 1), (6, 1)]:

@@ -156,9 +156,8 @@ def moved(rank, name, path, steps):
 
 
 @pytest.mark.parametrize("name", ["ddp", "hsdp", "sequence parallel", "tensor parallel under fsdp2"])
-def test_layouts_that_resume_on_fewer_ranks(name, path, long):
-    if not long:
-        pytest.skip("only with --long")
+@pytest.mark.usefixtures("only_long")
+def test_layouts_that_resume_on_fewer_ranks(name, path):
     _, saved = values(on_ranks(moved, name, path, 2, size=4))[0]
     read = frozen(pillion.open(path).load("model"))
     assert all(read[key.removeprefix("module.")] == each for key, each in saved.items())
@@ -166,9 +165,8 @@ def test_layouts_that_resume_on_fewer_ranks(name, path, long):
 
 
 @pytest.mark.parametrize("name", ["zero", "fsdp1", "pipeline"])
-def test_layouts_that_are_refused_on_fewer_ranks(name, path, long):
-    if not long:
-        pytest.skip("only with --long")
+@pytest.mark.usefixtures("only_long")
+def test_layouts_that_are_refused_on_fewer_ranks(name, path):
     values(on_ranks(moved, name, path, 2, size=4))
     for refusal in values(on_ranks(moved, name, path, 4, size=2)):
         assert "was saved on 4 ranks, each with its own" in refusal

@@ -75,6 +75,7 @@ def warn(shell):
     shell.send_signal(signal.Signals[f"SIG{name}"])
 
 
+@pytest.mark.usefixtures("only_long")
 def test_the_warning_pauses_both_ranks_under_torchrun_and_then_the_job_is_requeued(cluster):
     path = cluster.runs / "job-70_3"
     with cluster.sbatch("--epochs=10000", "--fsdp", **TASK) as shell:
