@@ -33,9 +33,9 @@ _KINDS = {
 _HARMLESS = re.compile(r".*stat|close|lseek|ioctl|fcntl|flock|getdents|fadvise|readlink|execve")
 
 
-def test_strace_finds_no_other_operation(path, tmp_path, long):
-    if not (long and shutil.which("strace")):
-        pytest.skip("needs --long and strace")
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.usefixtures("only_long")
+def test_strace_finds_no_other_operation(path, tmp_path):
     path.mkdir()
     command = ["strace", "-ffy", "-s0", "-o", tmp_path / "trace", sys.executable, "-c", _SCRIPT, path]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[3])
